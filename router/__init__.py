@@ -1,0 +1,1 @@
+"""The service: proxy, discovery, scraping, metrics, admin pages and the command line."""

@@ -1,0 +1,30 @@
+"""The command line. Each subcommand imports what it needs when it runs, so `serve` never loads `sim`."""
+
+import importlib
+import sys
+
+import typer
+
+from scorer.errors import UserError
+
+# Each names a module of this package that holds a function of the same name.
+COMMANDS = ("serve", "demo", "engine", "replay", "tune", "analyze", "explain", "doctor")
+
+
+def main() -> None:
+    app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+    app.callback(help="Sends each LLM request to the vLLM pod that has its prompt cached.")(lambda: None)
+    for name in [name for name in sys.argv[1:2] if name in COMMANDS] or COMMANDS:
+        app.command(name)(getattr(importlib.import_module(f"router.cli.{name}"), name))
+    try:
+        sys.exit(app(prog_name="prefix-router", standalone_mode=False))
+    except typer.TyperException as error:
+        _refuse(error.format_message(), 2)
+    except (UserError, OSError) as error:
+        _refuse(str(error), 1)
+
+
+def _refuse(message: str, status: int) -> None:
+    if message:
+        print(f"prefix-router: {message}", file=sys.stderr)
+    sys.exit(status)

@@ -1,0 +1,1 @@
+"""The decision: chain, ledger, cost, waiting line and calibration. No I/O; time is an argument."""

@@ -1,0 +1,1 @@
+"""The laboratory: engine model, simulated pod, traces, replay, baselines and reports."""
