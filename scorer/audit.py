@@ -1,0 +1,184 @@
+"""Compares what the ledger predicted with what the engine found.
+
+A reply that reports cached tokens settles its own claim. The others are settled in batches from the
+engine's counters: it looks requests up in the order they were sent, so the growth of its query counter
+between two scrapes says which claims the growth of its hit counter belongs to.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Final
+
+from scorer.chain import Chain
+from scorer.events import Scrape
+from scorer.ledger import Ledger
+from scorer.sizing import Sizer
+from scorer.weights import Weights
+
+_MOST_UNCOUNTED: Final = 8192
+_ESTIMATE_ERROR: Final = 0.1
+"""How far a token count worked out from bytes may be off."""
+
+
+@dataclass(slots=True, eq=False)
+class Claim:
+    """One prediction: that `predicted` of a prompt's `tokens` are cached."""
+
+    model: str | None
+    chain: Chain | None
+    tokens: float
+    predicted: int
+    placed_at: float
+    steps: Sequence[tuple[float, float]] = ()
+    oldest_at: float = math.inf
+    """When the deepest run that it relies on was released."""
+    doubt: float = 0.0
+    started_at: float = math.inf
+    measured: bool = False
+    """Whether `tokens` is the engine's own count."""
+    reported: int | None = None
+    batch: _Batch | None = None
+    closed: bool = False
+
+
+@dataclass(slots=True, eq=False)
+class _Batch:
+    claims: list[Claim]
+    queries: float
+    hits: float
+    foreign: bool
+    open: int = 0
+
+
+@dataclass(slots=True)
+class Totals:
+    """Tokens of the requests whose claims were settled."""
+
+    prompt: float = 0.0
+    predicted: float = 0.0
+    reported: float = 0.0
+    false_hits: float = 0.0
+    false_misses: float = 0.0
+    wipes: int = 0
+
+
+class Audit:
+    def __init__(self, ledger: Ledger, weights: Weights) -> None:
+        self.totals = Totals()
+        self.sizer: Sizer | None = None
+        """Absent while the ledger's size is fixed."""
+        self._wipe_watch = Sizer(ledger.capacity)
+        self._ledger = ledger
+        self._weights = weights
+        self._uncounted: deque[Claim] = deque(maxlen=_MOST_UNCOUNTED)
+        self._last: Scrape | None = None
+        self._strangers = 0.0
+        """First tokens that the engine has counted, less the claims matched to its counters."""
+
+    def open(self, claim: Claim) -> None:
+        if self._last:
+            self._uncounted.append(claim)
+
+    def withdraw(self, claim: Claim, now: float) -> None:
+        """The engine never ran the request, so its counters will not show it."""
+        if claim.batch is None and claim in self._uncounted:
+            self._uncounted.remove(claim)
+        claim.chain = None
+        self.close(claim, now)
+
+    def close(self, claim: Claim, now: float) -> None:
+        claim.closed = True
+        claim.started_at = min(claim.started_at, now)
+        if claim.reported is not None:
+            self._settle([claim], claim.tokens, claim.reported)
+        if batch := claim.batch:
+            claim.batch = None
+            batch.open -= 1
+            if not batch.open:
+                self._close_batch(batch, now)
+
+    def restart(self) -> None:
+        self._uncounted.clear()
+        self._last, self._strangers = None, 0.0
+
+    def count(self, scrape: Scrape, now: float) -> None:
+        if scrape.queries is None or scrape.hits is None:
+            return self.restart()
+        last, self._last = self._last, scrape
+        if last is None or last.queries is None or last.hits is None or scrape.queries == last.queries:
+            return None
+        queries = scrape.queries - last.queries
+        claims: list[Claim] = []
+        left, uncounted = queries, self._uncounted
+        while uncounted and (uncounted[0].started_at <= scrape.taken_at or uncounted[0].tokens < 2 * left):
+            claims.append(uncounted.popleft())
+            left -= claims[-1].tokens
+        foreign = not claims
+        if scrape.first_tokens is not None and last.first_tokens is not None:
+            strangers = self._strangers + scrape.first_tokens - last.first_tokens - len(claims)
+            foreign = foreign or strangers > 0
+            # Only requests that are still being prefilled can be looked up and lack a first token.
+            self._strangers = min(0.0, max(strangers, -2.0))
+        batch = _Batch(claims, queries, scrape.hits - last.hits, foreign)
+        for claim in claims:
+            if not claim.closed:
+                claim.batch = batch
+                batch.open += 1
+        if not batch.open:
+            self._close_batch(batch, now)
+        return None
+
+    def _close_batch(self, batch: _Batch, now: float) -> None:
+        claims = batch.claims
+        measured = sum(claim.tokens for claim in claims if claim.measured)
+        estimated = sum(claim.tokens for claim in claims if not claim.measured)
+        surplus = batch.queries - measured - estimated
+        hits = batch.hits - sum(claim.reported or 0 for claim in claims)
+        silent = [claim for claim in claims if claim.reported is None]
+        if batch.foreign:
+            missed = surplus - max(0.0, hits - sum(claim.predicted for claim in silent))
+            if missed > 0:
+                self._ledger.add_foreign(missed, now)
+            return
+        if not silent or any(claim.chain is None for claim in silent):
+            return
+        scale = 1 + surplus / estimated if estimated else 1.0
+        if estimated and 1 / 4 < scale < 4:
+            for claim in silent:
+                if claim.chain and not claim.measured:
+                    self._weights.learn(claim.model, claim.chain, claim.tokens * scale)
+        if abs(surplus) <= 2 * _ESTIMATE_ERROR * estimated:
+            for claim in silent:
+                claim.doubt += 0 if claim.measured else _ESTIMATE_ERROR * claim.predicted
+            self._settle(
+                silent, batch.queries - sum(c.tokens for c in claims if c.reported is not None), hits
+            )
+
+    def _settle(self, claims: list[Claim], tokens: float, hits: float) -> None:
+        predicted = sum(claim.predicted for claim in claims)
+        totals, ledger = self.totals, self._ledger
+        totals.prompt += tokens
+        totals.predicted += predicted
+        totals.reported += max(0.0, hits)
+        totals.false_hits += max(0.0, predicted - hits)
+        totals.false_misses += max(0.0, hits - predicted)
+        steps = [step for claim in claims for step in claim.steps]
+        if not steps:
+            return
+        wiped_by = (self.sizer or self._wipe_watch).weigh(
+            steps,
+            hits,
+            tolerance=ledger.block_tokens * len(claims) ** 0.5 + sum(claim.doubt for claim in claims),
+            requests=sum(claim.predicted > 0 for claim in claims),
+            placed_at=claims[0].placed_at,
+            oldest_at=min(claim.oldest_at for claim in claims),
+        )
+        if wiped_by is not None:
+            totals.wipes += 1
+            ledger.forget(before=wiped_by)
+        if self.sizer and self.sizer.size != ledger.capacity:
+            ledger.resize(self.sizer.size)

@@ -1,0 +1,268 @@
+"""The router's belief about one engine's cache, evicted as vLLM evicts.
+
+A running request pins its runs and reserves room for its output. On release the output, then the
+runs, tail first, join the young end of a queue. The cache is whatever fits in `capacity` counting from
+that end; `_frontier` marks the oldest copy that still does. Older ones stay on as ghosts, so an
+eviction is undone when an estimate or the capacity turns out wrong, and a hit on one shows a larger cache.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Final
+
+from scorer.tree import Run
+
+REMEMBERED_CAPACITIES: Final = 8
+"""Ghosts are kept down to this many times the capacity."""
+TOKENS_PER_COPY: Final = 128
+"""Memory bound: a ledger keeps one queued copy for this many tokens of capacity, or `_MIN_COPIES`."""
+_MIN_COPIES: Final = 1024
+
+
+class Copy:
+    """One run on one engine, or, without a run, tokens that no prompt is known to match."""
+
+    __slots__ = ("gone", "ledger", "newer", "older", "pins", "reach", "released_at", "run", "size")
+
+    def __init__(self, ledger: Ledger, run: Run | None, size: float, reach: float) -> None:
+        self.ledger = ledger
+        self.run = run
+        self.size = size
+        self.reach = reach
+        """The token position at which the copy stops, if that is before the end of its run."""
+        self.gone = 0.0
+        """Tokens evicted from its tail."""
+        self.pins = 0
+        self.released_at = 0.0
+        self.older = self.newer = self
+
+
+class Ledger:
+    def __init__(self, capacity: float, block_tokens: int) -> None:
+        self.capacity = capacity
+        self.block_tokens = block_tokens
+        self.pinned = 0.0
+        self.idle = 0.0
+        """Tokens cached and not pinned."""
+        self._queued = 0.0
+        """Tokens in the queue, ghosts included."""
+        self._copies = 0
+        self._leases = 0
+        # The queue is a ring: `_ends.newer` is its oldest copy and `_ends.older` its youngest.
+        self._ends = self._frontier = Copy(self, None, 0.0, 0.0)
+
+    @property
+    def fill(self) -> float:
+        return min(1.0, (self.pinned + self.idle) / self.capacity)
+
+    def resize(self, capacity: float) -> None:
+        self.capacity = capacity
+        self._settle()
+
+    def pin(self, path: list[Run], reserve: float) -> None:
+        """Start a request: `path` is its runs, deepest first, and `reserve` its other tokens."""
+        pinned = reserve
+        for run in path:
+            copy = run.copies.get(self)
+            if copy is None:
+                copy = run.copies[self] = Copy(self, run, 0.0, 0.0)
+            elif copy.pins:
+                copy.pins += 1
+                continue
+            else:
+                if copy.gone:
+                    copy.reach = min(run.end, copy.reach) - copy.gone if copy.gone < copy.size else 0.0
+                self._unlink(copy)
+            copy.pins = 1
+            copy.size = max(0.0, run.end - run.parent.end)
+            pinned += copy.size
+        self.pinned += pinned
+        self._leases += 1
+        self._settle()
+
+    def release(self, path: list[Run], reserve: float, kept: float | None, now: float) -> None:
+        """End a request that leaves `kept` tokens cached, output included, or None if it never ran."""
+        self.pinned -= reserve
+        prompt = path[0].end if path else 0.0
+        if kept is not None and kept > prompt:
+            reply = Copy(self, None, kept - prompt, kept)
+            self._append(reply, now)
+            if path:
+                path[0].reply = reply
+        for run in path:
+            copy = run.copies[self]
+            if kept is not None:
+                copy.reach = math.inf if kept >= run.end or run is not path[0] else max(copy.reach, kept)
+            copy.pins -= 1
+            if copy.pins:
+                continue
+            self.pinned -= copy.size
+            copy.size = max(0.0, min(run.end, copy.reach) - run.parent.end)
+            if copy.size or kept is not None:
+                self._append(copy, now)
+            else:
+                del run.copies[self]
+        self._leases -= 1
+        if not self._leases:
+            self.pinned = 0.0  # Sheds rounding errors.
+        self._settle()
+
+    def add_foreign(self, tokens: float, now: float) -> None:
+        """Make room for what traffic that bypassed the router has cached."""
+        self._append(Copy(self, None, tokens, 0.0), now)
+        self._settle()
+
+    def forget(self, before: float = math.inf) -> None:
+        """Drop everything released before a time."""
+        while self._copies and self._ends.newer.released_at < before:
+            self._drop(self._ends.newer)
+        self._settle()
+
+    def depths(self, path: list[Run]) -> list[tuple[float, float]]:
+        """A prompt's remembered runs, head first, as (capacity needed to start holding it, tokens)."""
+        pinned = 0.0
+        queued = set()
+        for run in path:
+            if copy := run.copies.get(self):
+                if not copy.pins:
+                    queued.add(copy)
+                elif not pinned:
+                    pinned = run.end
+        steps = [(0.0, pinned)] if pinned else []
+        depth, copy = self.pinned, self._ends
+        while queued:
+            copy = copy.older
+            if copy in queued:
+                queued.remove(copy)
+                steps.append((depth, copy.size))
+            depth += copy.size
+        return steps
+
+    def victims(self, tokens: float) -> list[tuple[float, Copy]]:
+        """What would be evicted to cache `tokens` more, oldest first, as (tokens, copy)."""
+        short = tokens - (self.capacity - self.pinned - self.idle)
+        victims = []
+        copy = self._frontier
+        while short > 0 and copy is not self._ends:
+            taken = min(short, copy.size - copy.gone)
+            victims.append((taken, copy))
+            short -= taken
+            copy = copy.newer
+        return victims
+
+    def split(self, copy: Copy, upper: Run) -> None:
+        """Follow the tree, which has given the head of `copy`'s run to `upper`."""
+        assert copy.run is not None
+        if not copy.pins and copy.reach <= upper.end:
+            del copy.run.copies[self]
+            copy.run, upper.copies[self] = upper, copy
+            return
+        size = min(copy.size, max(0.0, upper.end - upper.parent.end))
+        head = upper.copies[self] = Copy(
+            self, upper, size, copy.reach if copy.reach < upper.end else math.inf
+        )
+        head.pins, head.released_at = copy.pins, copy.released_at
+        copy.size -= size
+        if copy.pins:
+            return
+        head.older, head.newer = copy, copy.newer
+        copy.newer.older = copy.newer = head
+        self._copies += 1
+        if copy.gone > copy.size:
+            head.gone, copy.gone = copy.gone - copy.size, copy.size
+            if self._frontier is copy:
+                self._frontier = head
+
+    def join_reply(self, leaf: Run, most: float) -> None:
+        """The next turn repeats `leaf`'s reply, so count that as part of the prompt's copy."""
+        reply, leaf.reply = leaf.reply, None
+        copy = leaf.copies.get(self)
+        if reply and copy and reply.newer is copy and not reply.gone and reply.size <= most:
+            size = reply.size
+            self._unlink(reply)
+            copy.reach += size
+            copy.size += size
+            self.idle += size
+            self._queued += size
+
+    def _append(self, copy: Copy, now: float) -> None:
+        ends = self._ends
+        copy.older, copy.newer, copy.released_at = ends.older, ends, now
+        ends.older.newer = copy
+        ends.older = copy
+        if self._frontier is ends:
+            self._frontier = copy
+        self.idle += copy.size
+        self._queued += copy.size
+        self._copies += 1
+
+    def _unlink(self, copy: Copy) -> None:
+        if self._frontier is copy:
+            self._frontier = copy.newer
+        copy.older.newer, copy.newer.older = copy.newer, copy.older
+        copy.older = copy.newer = self._ends
+        self.idle -= copy.size - copy.gone
+        self._queued -= copy.size
+        self._copies -= 1
+        copy.gone = 0.0
+
+    def _drop(self, copy: Copy) -> None:
+        self._unlink(copy)
+        if copy.run:
+            del copy.run.copies[self]
+            copy.run.prune()
+
+    def _settle(self) -> None:
+        """Move the frontier to where the cache is exactly full, and drop what is too old to matter."""
+        ends, copy = self._ends, self._frontier
+        excess = self.pinned + self.idle - self.capacity
+        if excess > 0:
+            while copy is not ends:
+                live = copy.size - copy.gone
+                if live > excess:
+                    copy.gone += excess
+                    self.idle -= excess
+                    break
+                copy.gone = copy.size
+                self.idle -= live
+                excess -= live
+                copy = copy.newer
+        else:
+            while True:
+                revived = min(copy.gone, -excess)
+                copy.gone -= revived
+                self.idle += revived
+                excess += revived
+                if excess >= 0 or copy.older is ends:
+                    break
+                copy = copy.older
+        self._frontier = copy
+        most_copies = max(_MIN_COPIES, self.capacity / TOKENS_PER_COPY)
+        most_tokens = REMEMBERED_CAPACITIES * self.capacity
+        while self._copies > most_copies or self._queued - ends.newer.size > most_tokens:
+            self._drop(ends.newer)
+
+
+def matches(path: list[Run]) -> tuple[dict[Ledger, float], dict[Ledger, float]]:
+    """How many of a prompt's tokens each ledger holds, and how many it held once, where that is more.
+
+    A cached run implies cached ancestors, so a ledger's deepest live copy is its match.
+    """
+    held: dict[Ledger, float] = {}
+    evicted: dict[Ledger, float] = {}
+    for run in path:
+        end = run.end
+        for ledger, copy in run.copies.items():
+            if ledger in held:
+                continue
+            if not copy.gone:
+                whole = copy.pins or copy.reach >= end
+                # Where prompts part is known only roughly: the nearest engine block within doubt counts.
+                held[ledger] = end + min(run.doubt, ledger.block_tokens / 2) if whole else copy.reach
+                continue
+            reach = min(end, copy.reach)
+            evicted.setdefault(ledger, reach)
+            if copy.gone < copy.size:
+                held[ledger] = reach - copy.gone
+    return held, evicted

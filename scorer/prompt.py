@@ -1,0 +1,267 @@
+"""A request body as the engine would see it: the bytes that decide a cache hit, and nothing else.
+
+Whatever a chat template renders is kept, in the template's order: options, tools, then messages.
+JSON spacing, escapes, the order of envelope keys and sampling options are not. A conversation's next
+turn extends the bytes of the last one.
+"""
+
+import re
+from array import array
+from enum import StrEnum
+from typing import Any, Final
+
+import msgspec
+from msgspec import Struct
+from xxhash import xxh3_64_hexdigest
+
+from scorer.chain import TOKEN_IDS, WITH_MEDIA, Chain, cut
+
+# A medium stands in the prompt as its digest, repeated to about a thousand tokens' worth of bytes.
+_MEDIA_REPEATS: Final = 250
+_MEDIA_PARTS: Final = frozenset(
+    {"image_url", "input_image", "image", "image_embeds", "image_pil", "video_url", "document"}
+    | {"audio_url", "input_audio", "audio_embeds", "file", "input_file"}
+)
+_TEXT_PARTS: Final = frozenset({"text", "input_text", "output_text"})
+_BILLING_BLOCK: Final = "x-anthropic-billing-header"
+_MODEL_FIELD: Final = re.compile(rb'"model"\s*:\s*"([ !#-\[\]-~]{1,256})"')
+
+MAX_VALUES: Final = 2_000_000
+"""The most JSON values read from one body, counted by its commas and opening brackets."""
+MAX_MEDIA: Final = 4_096
+
+
+class Api(StrEnum):
+    CHAT = "chat"
+    COMPLETIONS = "completions"
+    RESPONSES = "responses"
+    MESSAGES = "messages"
+    OTHER = "other"
+    """Embeddings, scoring and tokenizing: routed by model and load."""
+
+
+class Prompt(Struct, frozen=True, gc=False):
+    model: str | None = None
+    chain: Chain | None = None
+    text: bytes = b""
+    stream: bool = False
+    max_tokens: int | None = None
+    previous_response_id: str | None = None
+    plain_usage: bool = False
+    """Whether the reply's usage will describe this chain and one cache look-up for it."""
+    readable: bool = True
+
+
+class _Message(Struct, gc=False):
+    """A chat message, an Anthropic message or a Responses item."""
+
+    role: str = ""
+    type: str = "message"
+    content: str | list[Any] | None = None
+    name: Any = None
+    reasoning: Any = None
+    reasoning_content: Any = None
+    summary: Any = None
+    tool_calls: Any = None
+    function_call: Any = None
+    arguments: Any = None
+    tool_call_id: Any = None
+    call_id: Any = None
+    output: Any = None
+
+
+class _Envelope(Struct, gc=False):
+    model: str | None = None
+
+
+class _Generation(_Envelope, gc=False):
+    cache_salt: str | None = None
+    stream: bool | None = None
+    max_tokens: int | None = None
+    max_completion_tokens: int | None = None
+    max_output_tokens: int | None = None
+    previous_response_id: str | None = None
+    n: int | None = None
+    prompt_logprobs: int | None = None
+    truncate_prompt_tokens: int | None = None
+
+
+class _Completion(_Generation, gc=False):
+    prompt: str | list[int | str | list[int]] = ""
+    echo: bool | None = None
+
+
+class _Conversation(_Generation, gc=False):
+    messages: list[_Message] = []
+    input: str | list[_Message] | None = None
+    system: str | list[Any] | None = None
+    instructions: str | None = None
+    tools: list[Any] | None = None
+    documents: Any = None
+    chat_template: str | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    mm_processor_kwargs: dict[str, Any] | None = None
+    reasoning_effort: Any = None
+    reasoning: dict[str, Any] | None = None
+    add_special_tokens: bool | None = None
+
+
+_read_envelope: Final = msgspec.json.Decoder(_Envelope).decode
+_read_completion: Final = msgspec.json.Decoder(_Completion, strict=False).decode
+_read_conversation: Final = msgspec.json.Decoder(_Conversation, strict=False).decode
+_json: Final = msgspec.json.Encoder().encode
+_sorted_json: Final = msgspec.json.Encoder(order="sorted").encode
+
+
+def read_prompt(api: Api, body: bytes) -> Prompt:
+    """Never raises: the engine has the last word on a body that cannot be read here."""
+    try:
+        if api is Api.OTHER:
+            return Prompt(_read_envelope(body).model)
+        if len(body) > MAX_VALUES and sum(map(body.count, b"[{,")) > MAX_VALUES:
+            raise ValueError("too many values")
+        if api is Api.COMPLETIONS:
+            return _from_completion(_read_completion(body))
+        return _from_conversation(_read_conversation(body), anthropic=api is Api.MESSAGES)
+    except (ValueError, TypeError, AttributeError, OverflowError, RecursionError):
+        named = _MODEL_FIELD.search(body)
+        return Prompt(named[1].decode() if named else None, readable=False)
+
+
+def _prompt(
+    request: _Generation, text: bytes, kind: int | None, plain: bool, reply: tuple[int, int] | None = None
+) -> Prompt:
+    stored = request.previous_response_id
+    unusual = (request.n or 1) > 1 or request.prompt_logprobs is not None or request.truncate_prompt_tokens
+    return Prompt(
+        request.model,
+        # A stored response's text is the start of this prompt, and only its pod knows it.
+        None if stored else cut(text, request.model or "", request.cache_salt, kind=kind, reply=reply),
+        text,
+        bool(request.stream),
+        request.max_completion_tokens or request.max_output_tokens or request.max_tokens,
+        stored,
+        plain and not unusual and not stored,
+    )
+
+
+def _from_completion(request: _Completion) -> Prompt:
+    prompt: Any = request.prompt
+    plain = not request.echo
+    if prompt and isinstance(prompt, list) and not isinstance(prompt[0], int):
+        # A batch goes to one pod, and its first prompt chooses which.
+        plain = plain and len(prompt) == 1
+        prompt = prompt[0]
+    if isinstance(prompt, str):
+        return _prompt(request, prompt.encode(), None, plain)
+    return _prompt(request, array("I", prompt).tobytes(), TOKEN_IDS, plain)
+
+
+def _from_conversation(request: _Conversation, anthropic: bool) -> Prompt:
+    page = _Page(anthropic)
+    pieces = page.pieces
+    options = (
+        request.chat_template,
+        request.chat_template_kwargs or None,
+        request.mm_processor_kwargs or None,
+        request.reasoning_effort or (request.reasoning or {}).get("effort"),
+        request.add_special_tokens or None,
+    )
+    if any(options):
+        pieces.append(xxh3_64_hexdigest(_sorted_json(options)))
+    for tool in request.tools or ():
+        pieces.append(_call_or_tool(tool))
+    if request.documents:
+        pieces.append(_json(request.documents).decode())
+    if system := request.system or request.instructions:
+        page.add([_Message("system", content=system)])
+    turns = request.input or request.messages
+    page.add([_Message("user", content=turns)] if isinstance(turns, str) else turns)
+
+    kind = WITH_MEDIA if page.media else None
+    if not page.reply_start:
+        return _prompt(request, "".join(pieces).encode(), kind, True)
+    # Encoded piece by piece, since the reply's place is needed in bytes.
+    before = "".join(pieces[: page.reply_start]).encode()
+    reply = "".join(pieces[page.reply_start : page.reply_end]).encode()
+    text = b"".join((before, reply, "".join(pieces[page.reply_end :]).encode()))
+    return _prompt(request, text, kind, True, (len(before), len(before) + len(reply)))
+
+
+def _call_or_tool(tool: dict[str, Any]) -> str:
+    """The engine rebuilds a tool's outer keys in its own order, but renders its schema as written."""
+    tool = tool.get("function") or tool
+    outer = [(key, value) for key, value in tool.items() if value is not None and key != "cache_control"]
+    return _json(dict(sorted(outer))).decode()
+
+
+class _Page:
+    """The text of a conversation, in pieces, and which of them are the last assistant reply."""
+
+    __slots__ = ("anthropic", "media", "pieces", "reply_end", "reply_start")
+
+    def __init__(self, anthropic: bool) -> None:
+        self.anthropic = anthropic
+        self.pieces: list[str] = []
+        self.media = self.reply_start = self.reply_end = 0
+
+    def add(self, messages: list[_Message]) -> None:
+        pieces = self.pieces
+        for message in messages:
+            start = len(pieces)
+            role = message.role
+            # About as many bytes as a template spends tokens on a turn's frame.
+            pieces.append(f"\x00\n<|{role or message.type}|>\n")
+            content = message.content
+            if type(content) is str:
+                pieces.append(content)
+            elif content:
+                self._add_parts(content, role)
+            if role != "user" or message.name:
+                self._add_details(message)
+                if role == "assistant" or (not role and not message.type.endswith("_output")):
+                    if start != self.reply_end:
+                        self.reply_start = start
+                    self.reply_end = len(pieces)
+
+    def _add_details(self, message: _Message) -> None:
+        for detail in (
+            message.name,
+            message.reasoning or message.reasoning_content or message.summary,
+            message.tool_call_id or message.call_id,
+            message.arguments,
+            message.output,
+        ):
+            if detail:
+                self.pieces.append("\x01")
+                self._add_parts(detail if isinstance(detail, list) else [detail], "")
+        if message.tool_calls:
+            self.pieces.extend(map(_call_or_tool, message.tool_calls))
+        if message.function_call:
+            self.pieces.append(_call_or_tool(message.function_call))
+
+    def _add_parts(self, parts: Any, role: str) -> None:
+        pieces = self.pieces
+        for part in parts:
+            if isinstance(part, str):
+                pieces.append(part)
+                continue
+            kind = part.get("type", "text" if "text" in part else "image_url")
+            if kind in _TEXT_PARTS:
+                text = part.get("text") or ""
+                if not (self.anthropic and role == "system" and text.startswith(_BILLING_BLOCK)):
+                    pieces.append(text)
+            elif kind == "tool_result":
+                result = part.get("content") or ()
+                pieces.append(f"\x01{part.get('tool_use_id')}\x01")
+                self._add_parts([result] if isinstance(result, str) else result, "")
+            elif kind == "thinking":
+                pieces.append(part.get("thinking") or "")
+            elif kind in _MEDIA_PARTS:
+                self.media += 1
+                if self.media > MAX_MEDIA:
+                    raise ValueError("too many media parts")
+                part.pop("cache_control", None)
+                pieces.append(xxh3_64_hexdigest(_sorted_json(part)) * _MEDIA_REPEATS)
+            else:
+                pieces.append(_call_or_tool(part))

@@ -1,0 +1,28 @@
+from dataclasses import dataclass
+from typing import Final
+
+from scorer.errors import UserError
+
+POLICIES: Final = ("default", "round-robin", "least-requests")
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Settings:
+    policy: str = "default"
+    ledger_tokens: int | None = None
+    """None starts from the size that each pod advertises, and corrects it from the pod's hits."""
+    ledger_adapts: bool = False
+    """Treat `ledger_tokens` as a starting size, to be corrected likewise."""
+    max_wait: float = 45.0
+    max_waiting: int = 4096
+    max_waiting_bytes: int = 256 << 20
+    without: frozenset[str] = frozenset()
+    """Mechanisms switched off, to measure what each buys."""
+
+    def __post_init__(self) -> None:
+        if self.policy not in POLICIES:
+            raise UserError(f"unknown policy {self.policy!r}; choose from {', '.join(POLICIES)}")
+        if self.ledger_tokens is not None and self.ledger_tokens <= 0:
+            raise UserError("the ledger's size must be a positive number of tokens, or auto")
+        if not self.max_wait >= 0:
+            raise UserError("the longest wait must be 0 or more seconds")

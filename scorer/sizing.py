@@ -1,0 +1,90 @@
+"""What an engine's hits say about its cache: how large it really is, and whether it was wiped.
+
+A ledger knows how deep in its queue each matched run lay, so it knows what any size of cache would
+have served. Each observed hit count votes against the sizes that it contradicts. A miss that no
+sensible size explains is a strike, and strikes with no hit between them mean a wipe.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Final
+
+import numpy as np
+
+_OCTAVES: Final = 4
+_STEPS_PER_OCTAVE: Final = 16
+_SCALES: Final = np.exp2(np.linspace(-_OCTAVES, _OCTAVES, 2 * _OCTAVES * _STEPS_PER_OCTAVE + 1))
+_START: Final = _OCTAVES * _STEPS_PER_OCTAVE
+
+# Old votes fade slowly while the size explains what is seen, and fast while it does not.
+_MEMORY: Final = 0.99
+_MEMORY_WHEN_WRONG: Final = 0.85
+_VOTES_TO_LEAVE_START: Final = 1.5
+_STRIKES_FOR_A_WIPE: Final = 3
+
+
+class Sizer:
+    def __init__(self, start: float) -> None:
+        self.start = start
+        self._sizes = _SCALES * start
+        self._votes = np.zeros_like(_SCALES)
+        self._choice = _START
+        self._proven = 0.0
+        self._strikes = 0
+        self._first_strike_at = math.inf
+
+    @property
+    def size(self) -> float:
+        return float(self._sizes[self._choice])
+
+    def weigh(
+        self,
+        steps: Sequence[tuple[float, float]],
+        hits: float,
+        tolerance: float,
+        requests: int,
+        placed_at: float,
+        oldest_at: float,
+    ) -> float | None:
+        """Take the hits of requests placed from `placed_at` on, whose oldest match dated from `oldest_at`.
+
+        If the cache turns out to have been wiped, return a time by which it had happened.
+        """
+        size = self.size
+        shallow = max(size / 8, self._proven / 2)
+        surely = sum(min(max(shallow - depth, 0.0), tokens) for depth, tokens in steps)
+        if hits < surely - tolerance:
+            self._first_strike_at = min(self._first_strike_at, placed_at)
+            self._strikes += max(1, int(requests * (1 - hits / surely)))
+            if self._strikes < _STRIKES_FOR_A_WIPE:
+                return None
+            wiped_by = self._first_strike_at
+            self._strikes, self._first_strike_at, self._proven = 0, math.inf, 0.0
+            return wiped_by
+        if oldest_at < self._first_strike_at and hits > tolerance:
+            self._strikes, self._first_strike_at = 0, math.inf
+        if any(depth + tokens > shallow for depth, tokens in steps):
+            self._vote(steps, hits, tolerance)
+        return None
+
+    def _vote(self, steps: Sequence[tuple[float, float]], hits: float, tolerance: float) -> None:
+        depths, tokens = np.array(steps).T[:, :, None]
+        error = np.abs(np.minimum(np.maximum(self._sizes - depths, 0), tokens).sum(axis=0) - hits)
+        if error.min() > 2 * tolerance + 0.05 * hits:
+            return  # No size explains it.
+        against = np.minimum(np.maximum((error - error.min()) / tolerance - 1, 0), 1)
+        votes = self._votes
+        votes *= _MEMORY_WHEN_WRONG if against[self._choice] > 0.5 else _MEMORY
+        votes += against
+        least = votes.min()
+        best = np.flatnonzero(votes <= least + 0.25)
+        low, high = int(best[0]), int(best[-1])
+        self._proven = float(self._sizes[low]) if low else 0.0
+        if votes[_START] <= least + _VOTES_TO_LEAVE_START:
+            self._choice = _START
+        elif high == len(votes) - 1:
+            self._choice = low
+        elif low == 0:
+            self._choice = high
+        else:
+            self._choice = (low + high) // 2

@@ -1,0 +1,50 @@
+"""How long an engine takes: a reference model of the work, times two factors learned from its replies.
+
+The reference is an 8B model on one H100. Only its proportions matter, since the factors rescale it.
+"""
+
+from typing import Final
+
+STEP_SECONDS: Final = 7e-3
+STEP_TOKENS: Final = 8192
+TOKEN_SECONDS: Final = 30e-6
+ATTENTION_SECONDS: Final = 1e-9
+"""For each prefilled token, times its position."""
+CONTEXT_SECONDS: Final = 50e-9
+"""For each token of context, in each decode step."""
+
+# From a small model on the fastest GPU to a large one on a CPU.
+_BOUNDS: Final = (0.1, 100.0)
+_MEMORY: Final = 0.98
+_GUESS_SECONDS: Final = 0.1
+# One stalled reply must not make an engine look slow for long.
+_LARGEST_SURPRISE: Final = 8.0
+
+
+def prefill_work(cached: float, tokens: float) -> float:
+    """Reference seconds to prefill a prompt from position `cached` on."""
+    return (tokens - cached) * (TOKEN_SECONDS + ATTENTION_SECONDS / 2 * (tokens + cached))
+
+
+class Slowness:
+    """An engine's seconds per reference second, for prefill and for decode."""
+
+    def __init__(self, prefill: float = 1.0, decode: float = 1.0) -> None:
+        self.prefill, self.decode = prefill, decode
+        self._prefill_seen = self._decode_seen = _GUESS_SECONDS
+
+    def learn(self, seconds: float, prefill: float, decode: float) -> None:
+        """`seconds` went on this much reference work. Each factor takes its share of the surprise."""
+        expected = prefill * self.prefill + decode * self.decode
+        if expected <= 0:
+            return
+        surprise = min(seconds / expected, _LARGEST_SURPRISE) - 1
+        share = prefill * self.prefill / expected
+        self._prefill_seen = self._prefill_seen * _MEMORY**share + prefill
+        self._decode_seen = self._decode_seen * _MEMORY ** (1 - share) + decode
+        self.prefill = _bounded(self.prefill * (1 + surprise * prefill / self._prefill_seen))
+        self.decode = _bounded(self.decode * (1 + surprise * decode / self._decode_seen))
+
+
+def _bounded(factor: float) -> float:
+    return min(max(factor, _BOUNDS[0]), _BOUNDS[1])

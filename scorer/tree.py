@@ -1,0 +1,195 @@
+"""Every prompt that some ledger remembers, as one prefix tree shared by all of them.
+
+A node is a run of blocks between two branch points, so work on a prompt grows with its branch points
+and not with its length. A prompt is a leaf. Splitting a run makes a new parent, so a leaf stays valid.
+Runs also say where they end in tokens: estimated at first, and measured once a reply gives the count.
+"""
+
+from __future__ import annotations
+
+from array import array
+from bisect import bisect_left
+from typing import TYPE_CHECKING, Final
+
+from scorer.chain import TOKEN_IDS, Chain, Turn, offset_of
+
+if TYPE_CHECKING:
+    from scorer.ledger import Copy, Ledger
+
+# How far tokens per byte vary within one prompt, as a share of the distance from a known count.
+_UNEVENNESS: Final = 0.15
+# The bytes of a turn's frame, which the engine did not generate.
+_FRAME_TOKENS: Final = 8
+
+
+class Run:
+    __slots__ = (
+        "born",
+        "branches",
+        "children",
+        "computed",
+        "copies",
+        "doubt",
+        "end",
+        "end_byte",
+        "first_block",
+        "hashes",
+        "measured",
+        "parent",
+        "reply",
+        "tickets",
+        "uses",
+    )
+
+    def __init__(
+        self, parent: Run | None, hashes: array[int], first_block: int, end_byte: int, end: float, born: int
+    ) -> None:
+        self.parent = parent or self
+        self.hashes = hashes
+        self.first_block = first_block
+        self.end_byte = end_byte
+        self.end = end
+        """Tokens from the start of the prompt to the end of this run."""
+        self.doubt = 0.0
+        """How far off `end` may be, at a branch point."""
+        self.measured = False
+        self.computed = False
+        """Whether some engine has finished prefilling it."""
+        self.children: dict[int, Run] | None = None
+        self.copies: dict[Ledger, Copy] = {}
+        self.reply: Copy | None = None
+        """The output last generated after this leaf, which the next turn may repeat."""
+        self.tickets = 0
+        self.branches = 0
+        self.uses = 0
+        self.born = born
+
+    def path(self) -> list[Run]:
+        """This run and its ancestors, deepest first, without the root."""
+        runs = []
+        run = self
+        while run.hashes:
+            runs.append(run)
+            run = run.parent
+        return runs
+
+    def prune(self) -> None:
+        """Leave the tree, with any ancestors, if nothing refers to them."""
+        run = self
+        while run.hashes and not (run.copies or run.children or run.tickets):
+            siblings = run.parent.children
+            assert siblings is not None
+            del siblings[run.hashes[0]]
+            run.reply = None
+            run = run.parent
+
+    def measure(self, tokens: float) -> None:
+        """Move this run's end to a known count, and the estimated ends above it in proportion."""
+        runs, base = [self], self.parent
+        while base.hashes and (not base.measured or base.end > tokens):
+            runs.append(base)
+            base = base.parent
+        span = self.end - base.end
+        scale = (tokens - base.end) / span if span > 0 else 0.0
+        for run in runs:
+            run.end = base.end + max(0.0, run.end - base.end) * scale
+            run.measured = True
+        self.end = tokens
+
+
+class Tree:
+    def __init__(self) -> None:
+        self.root = Run(None, array("Q"), 0, 0, 0.0, 0)
+        self.requests = 0
+
+    def enter(self, chain: Chain, tokens_per_byte: float) -> Run:
+        """Find or add a prompt's leaf, which stays in the tree until `leave`."""
+        self.requests += 1
+        hashes = chain.hashes
+        run, block = self.root, 0
+        while block < len(hashes):
+            child = run.children.get(hashes[block]) if run.children else None
+            if child is None:
+                run = self._branch(run, chain, block, tokens_per_byte)
+                break
+            own = child.hashes
+            end = block + len(own)
+            if end > len(hashes) or hashes[end - 1] != own[-1]:
+                if chain.previous and _continues(child, chain.previous):
+                    run = _extend(child, chain, chain.previous, tokens_per_byte)
+                    break
+                # Equal hashes imply equal ancestors, so the first difference is found by bisection.
+                theirs = hashes[block:end]
+                shared = bisect_left(range(len(theirs)), True, key=lambda i: theirs[i] != own[i])  # noqa: B023
+                upper = _split(child, shared, exact=chain.kind == TOKEN_IDS)
+                upper.uses += 1
+                run = self._branch(upper, chain, block + shared, tokens_per_byte)
+                child.prune()
+                break
+            child.uses += 1
+            run, block = child, end
+        run.tickets += 1
+        return run
+
+    def leave(self, leaf: Run) -> None:
+        leaf.tickets -= 1
+        leaf.prune()
+
+    def _branch(self, parent: Run, chain: Chain, block: int, tokens_per_byte: float) -> Run:
+        if parent.children is None:
+            parent.children = {}
+        if chain.previous:
+            # An earlier turn that ended within a block of the branch point hangs here by its last hash.
+            earlier = parent.children.get(chain.previous.last_hash)
+            if earlier and _continues(earlier, chain.previous):
+                del parent.children[earlier.hashes[0]]
+                parent.children[chain.hashes[block]] = earlier
+                return _extend(earlier, chain, chain.previous, tokens_per_byte)
+        end = parent.end + max(0, chain.size - parent.end_byte) * tokens_per_byte
+        leaf = Run(parent, chain.hashes[block:], block, chain.size, end, self.requests)
+        leaf.uses = 1
+        parent.children[leaf.hashes[0]] = leaf
+        parent.branches += 1
+        return leaf
+
+
+def _continues(leaf: Run, turn: Turn) -> bool:
+    return leaf.hashes[-1] == turn.last_hash and not leaf.tickets
+
+
+def _extend(leaf: Run, chain: Chain, turn: Turn, tokens_per_byte: float) -> Run:
+    """Grow the last turn's leaf into this one, so that a conversation stays a single run."""
+    for copy in leaf.copies.values():
+        copy.reach = min(copy.reach, leaf.end)
+    if leaf.reply:
+        # A reply of quite another length is not what was generated: its reasoning was dropped, say.
+        sent_back = turn.reply_size * tokens_per_byte
+        leaf.reply.ledger.join_reply(leaf, most=2 * sent_back + _FRAME_TOKENS)
+    leaf.hashes = chain.hashes[leaf.first_block :]
+    leaf.end += (chain.size - turn.size) * tokens_per_byte
+    leaf.end_byte = chain.size
+    leaf.measured = False
+    leaf.uses += 1
+    return leaf
+
+
+def _split(run: Run, blocks: int, exact: bool) -> Run:
+    """Give the first `blocks` of a run to a new parent. The prompts part somewhere in the next block."""
+    parent = run.parent
+    block = run.first_block + blocks
+    low, high = offset_of(block), min(offset_of(block + 1), run.end_byte)
+    middle = (low + high) // 2
+    per_byte = max(0.0, run.end - parent.end) / max(1, run.end_byte - parent.end_byte)
+    end = parent.end + (middle - parent.end_byte) * per_byte
+    upper = Run(parent, run.hashes[:blocks], run.first_block, middle, end, run.born)
+    upper.doubt = (high - middle) * per_byte
+    if not exact:
+        upper.doubt += _UNEVENNESS * max(0.0, min(end - parent.end, run.end - end))
+    upper.measured, upper.computed, upper.uses, upper.branches = run.measured, run.computed, run.uses, 1
+    assert parent.children is not None
+    parent.children[run.hashes[0]] = upper
+    run.parent, run.hashes, run.first_block = upper, run.hashes[blocks:], block
+    upper.children = {run.hashes[0]: run}
+    for copy in list(run.copies.values()):
+        copy.ledger.split(copy, upper)
+    return upper
