@@ -48,6 +48,8 @@ class Engine:
         # vLLM reserves one block.
         self.num_gpu_blocks = num_gpu_blocks or profile.cache_tokens // block_size + 1
         self.capacity_tokens = (self.num_gpu_blocks - 1) * block_size
+        if self.capacity_tokens < 1:
+            raise UserError(f"the cache is too small for one block of {block_size} tokens")
         self._pool = BlockPool(self.num_gpu_blocks - 1)
         self._offload = BlockPool(profile.offload_tokens // block_size)
         self._next_private_hash = 2**64
