@@ -37,7 +37,7 @@ def costs(
     tokens = ticket.prompt_tokens
     common = common_tokens(path, len(engines), requests)
     own_step = TOKEN_SECONDS + CONTEXT_SECONDS * tokens
-    newcomer = max(held.values(), default=0.0) <= common
+    newcomer = not any(run.copies and run.end > common for run in path)
     result = []
     for engine in engines:
         matched = held.get(engine.ledger, 0.0)

@@ -44,6 +44,7 @@ class Engine:
         self.room = math.inf
         """The tokens that running requests can pin. An offload tier adds to the ledger, not to this."""
 
+        self.requests = 0
         self.in_flight = 0
         self.foreign = 0.0
         """Requests that the engine has and the router did not send."""
@@ -63,12 +64,23 @@ class Engine:
             self.audit.sizer = Sizer(self.ledger.capacity)
 
     @property
+    def active(self) -> bool:
+        """Whether its next scrape is likely to differ from its last."""
+        return bool(self.in_flight or self.foreign or self._ended)
+
+    @property
     def step_work(self) -> float:
         """Reference seconds for a step that only decodes."""
         return STEP_SECONDS + TOKEN_SECONDS * self.in_flight + CONTEXT_SECONDS * self.context_tokens
 
+    def backlog(self, now: float) -> float:
+        """Seconds until it has prefilled all that it was sent."""
+        return max(0.0, self.prefill_ends_at - now)
+
     def cached_tokens(self, matched: float, tokens: float) -> int:
         """vLLM serves whole blocks, and always computes a prompt's last token."""
+        if self.scrape and not self.scrape.caching:
+            return 0
         block = self.ledger.block_tokens
         return max(0, int(min(matched + 0.5, tokens - 0.5) // block) * block)
 
@@ -112,6 +124,7 @@ class Engine:
         self.presume_first_tokens(now)
         ticket.prefill_work = prefill_work(predicted, tokens)
         ticket.work_mark, ticket.step_mark = self._work_done, self.step_work
+        self.requests += 1
         self.in_flight += 1
         self.context_tokens += tokens
         self.prefilling[ticket] = None

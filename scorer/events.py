@@ -57,6 +57,7 @@ class Scrape(Struct, frozen=True, gc=False, kw_only=True):
     first_tokens: float | None = None
     cache_tokens: int | None = None
     block_tokens: int | None = None
+    caching: bool = True
     started_at: float | None = None
 
 

@@ -12,6 +12,7 @@ from typing import Final
 from scorer.cost import costs
 from scorer.engine import Engine
 from scorer.events import NoEngine, Outcome, Scrape, Ticket, Usage
+from scorer.ledger import matches
 from scorer.settings import Settings
 from scorer.speed import Slowness
 from scorer.tree import Tree
@@ -55,12 +56,7 @@ class Scheduler:
         engines = self._candidates(ticket)
         if not engines:
             raise NoEngine
-        ticket.submitted_at = min(ticket.submitted_at, now)
-        if chain := ticket.chain:
-            ticket.leaf = self._tree.enter(chain, self._weights.tokens_per_byte(ticket.model, chain))
-            ticket.prompt_tokens = ticket.leaf.end
-        else:
-            ticket.prompt_tokens = min(ticket.body_bytes / _BYTES_PER_TOKEN, 8192)
+        self._enter(ticket, now)
         path = ticket.leaf.path() if ticket.leaf else []
         ticket.costs = options = costs(ticket, path, engines, self._tree.requests, now)
         self._turn += 1
@@ -79,6 +75,14 @@ class Scheduler:
             best.engine.taken += 1
         best.engine.start(ticket, path, best.matched, self._expected_output(ticket), now)
         return True
+
+    def adopt(self, ticket: Ticket, engine: Engine, now: float) -> None:
+        """Record a placement that was decided elsewhere. `finish` must follow."""
+        self._enter(ticket, now)
+        path = ticket.leaf.path() if ticket.leaf else []
+        engine.start(
+            ticket, path, matches(path)[0].get(engine.ledger, 0.0), self._expected_output(ticket), now
+        )
 
     def due(self, now: float) -> list[Ticket]:
         """The tickets that stop waiting now. One with no engine has nowhere left to go."""
@@ -107,6 +111,14 @@ class Scheduler:
         if leaf:
             ticket.leaf = None
             self._tree.leave(leaf)
+
+    def _enter(self, ticket: Ticket, now: float) -> None:
+        ticket.submitted_at = min(ticket.submitted_at, now)
+        if chain := ticket.chain:
+            ticket.leaf = self._tree.enter(chain, self._weights.tokens_per_byte(ticket.model, chain))
+            ticket.prompt_tokens = ticket.leaf.end
+        else:
+            ticket.prompt_tokens = min(ticket.body_bytes / _BYTES_PER_TOKEN, 8192)
 
     def _candidates(self, ticket: Ticket) -> list[Engine]:
         model, tried = ticket.model, ticket.tried

@@ -26,3 +26,14 @@ class Settings:
             raise UserError("the ledger's size must be a positive number of tokens, or auto")
         if not self.max_wait >= 0:
             raise UserError("the longest wait must be 0 or more seconds")
+
+
+def ledger_tokens_of(text: str) -> int | None:
+    """Read `--ledger-tokens`."""
+    if text.strip().lower() == "auto":
+        return None
+    try:
+        # Helm renders large numbers as 4.4e+05.
+        return int(float(text.replace(",", "")))
+    except (ValueError, OverflowError):
+        raise UserError(f"--ledger-tokens takes auto or a number of tokens, not {text!r}") from None

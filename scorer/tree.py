@@ -120,7 +120,7 @@ class Tree:
                     break
                 # Equal hashes imply equal ancestors, so the first difference is found by bisection.
                 theirs = hashes[block:end]
-                shared = bisect_left(range(len(theirs)), True, key=lambda i: theirs[i] != own[i])  # noqa: B023
+                shared = bisect_left(range(len(theirs)), True, key=lambda i: theirs[i] != own[i])
                 upper = _split(child, shared, exact=chain.kind == TOKEN_IDS)
                 upper.uses += 1
                 run = self._branch(upper, chain, block + shared, tokens_per_byte)

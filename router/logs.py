@@ -1,0 +1,39 @@
+"""JSON lines on standard error. Fields are given by name, and never hold a prompt, a salt or a key."""
+
+import logging
+import traceback
+from datetime import UTC, datetime
+
+import msgspec
+
+_logger = logging.getLogger("prefix_router")
+
+
+def log(event: str, level: int = logging.INFO, /, **fields: object) -> None:
+    _logger.log(level, event, extra={"fields": fields})
+
+
+def warn(event: str, /, **fields: object) -> None:
+    log(event, logging.WARNING, **fields)
+
+
+class _JsonLines(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        line = {
+            "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
+            "level": record.levelname.lower(),
+            "event": record.getMessage(),
+            **getattr(record, "fields", {}),
+        }
+        if record.exc_info and record.exc_info[0]:
+            # An exception's message may quote the request, so only its type and place are given.
+            line["error"] = record.exc_info[0].__name__
+            line["traceback"] = "".join(traceback.format_tb(record.exc_info[2]))
+        return msgspec.json.encode(line, enc_hook=str).decode()
+
+
+def start_logging() -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(_JsonLines())
+    logging.basicConfig(level=logging.WARNING, handlers=[handler])
+    _logger.setLevel(logging.INFO)

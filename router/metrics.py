@@ -1,0 +1,155 @@
+"""Prometheus metrics. Per-pod series are read from the live pool at each scrape, so none outlives its
+pod, and no label holds anything that a client chose."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from time import monotonic
+from typing import TYPE_CHECKING, Final
+
+from prometheus_client import CollectorRegistry, Histogram, ProcessCollector, disable_created_metrics
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from router.pod import Pod
+from scorer.engine import Engine
+
+if TYPE_CHECKING:
+    from router.core import Core
+    from router.exchange import Exchange
+
+PREFIX: Final = "prefix_router_"
+OUTCOMES: Final = (
+    *("ok", "rejected", "pod_error", "timeout", "client_left"),
+    *("no_pod", "unknown_model", "unknown_route", "too_large", "buffer_full", "line_full"),
+)
+_SCORE_PARTS: Final = ("queue", "prefill", "decode", "eviction")
+_LATENCIES: Final = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 45, 90, 180, 600)
+_MOMENTS: Final = (5e-5, 1e-4, 2.5e-4, 5e-4, 1e-3, 2.5e-3, 0.01, 0.025, 0.1, 0.25, 1, 5)
+
+_POD_SERIES: Final[dict[str, tuple[str, Callable[[Pod, Engine], float | None]]]] = {
+    "up": ("1 if the pod is ready for requests.", lambda p, _: p.ready),
+    "ejected": ("1 while the pod is avoided for failing requests.", lambda p, _: p.ejected),
+    "ejections_total": ("Times the pod was ejected.", lambda p, _: p.ejections),
+    "scrape_age_seconds": (
+        "Time since the pod's metrics were last read, or since it joined.",
+        lambda p, _: monotonic() - p.scraped_at,
+    ),
+    "requests_total": ("Requests sent to the pod.", lambda _, e: e.requests),
+    "requests_in_flight": ("Requests open on the pod.", lambda _, e: e.in_flight),
+    "foreign_requests": ("Requests on the pod that bypassed the router.", lambda _, e: e.foreign),
+    "prefill_backlog_seconds": ("Prefill that the pod has yet to do.", lambda _, e: e.backlog(monotonic())),
+    "prefill_slowness_ratio": ("Learned prefill time over the reference's.", lambda _, e: e.slowness.prefill),
+    "decode_slowness_ratio": ("Learned decode time over the reference's.", lambda _, e: e.slowness.decode),
+    "score_seconds": (
+        "What the latest request would have cost on the pod; the lowest wins.",
+        lambda _, e: e.last_cost.total if e.last_cost else None,
+    ),
+    "ledger_capacity_tokens": ("The ledger's size.", lambda _, e: e.ledger.capacity),
+    "ledger_fill_ratio": ("The share of the ledger in use.", lambda _, e: e.ledger.fill),
+    "ledger_pinned_tokens": ("Tokens held by running requests.", lambda _, e: e.ledger.pinned),
+    "cache_wipes_total": ("Times the pod's cache was found wiped.", lambda _, e: e.audit.totals.wipes),
+    "checked_prompt_tokens_total": (
+        "Prompt tokens of requests whose prediction was checked against the pod.",
+        lambda _, e: e.audit.totals.prompt,
+    ),
+    "predicted_cached_tokens_total": (
+        "Checked tokens that the ledger predicted cached.",
+        lambda _, e: e.audit.totals.predicted,
+    ),
+    "reported_cached_tokens_total": (
+        "Checked tokens that the pod reported cached.",
+        lambda _, e: e.audit.totals.reported,
+    ),
+    "false_hit_tokens_total": (
+        "Tokens predicted cached that were not.",
+        lambda _, e: e.audit.totals.false_hits,
+    ),
+    "false_miss_tokens_total": ("Tokens cached but not predicted.", lambda _, e: e.audit.totals.false_misses),
+}
+
+
+def family(name: str, description: str, *labels: str) -> CounterMetricFamily | GaugeMetricFamily:
+    kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+    return kind(PREFIX + name, description, labels=labels)
+
+
+def single(name: str, description: str, value: float) -> Metric:
+    metric = family(name, description)
+    metric.add_metric([], value)
+    return metric
+
+
+class Metrics(Collector):
+    def __init__(self, core: Core) -> None:
+        disable_created_metrics()  # type: ignore[no-untyped-call]
+        self._core = core
+        self.registry = CollectorRegistry()
+        self.outcomes = Counter(dict.fromkeys(OUTCOMES, 0))
+        self._retries = self._unreadable = 0
+        self._first_token = self._histogram(
+            "time_to_first_token_seconds",
+            "From arrival to a stream's first token, waiting included.",
+            _LATENCIES,
+        )
+        self._duration = self._histogram(
+            "request_duration_seconds", "From arrival to a whole reply.", _LATENCIES
+        )
+        self._wait = self._histogram(
+            "wait_seconds", "Time in the router's waiting line.", (0, *_LATENCIES[:-2])
+        )
+        self._decision = self._histogram(
+            "decision_seconds", "Time to read, hash and score a request.", _MOMENTS
+        )
+        self.loop_lag = self._histogram(
+            "event_loop_lag_seconds", "How late the event loop ran a timer.", _MOMENTS
+        )
+        ProcessCollector(registry=self.registry)
+        self.registry.register(self)
+
+    def record(self, exchange: Exchange) -> None:
+        self.outcomes[exchange.outcome] += 1
+        self._unreadable += not exchange.prompt.readable
+        if not exchange.tickets:
+            return
+        first, last, now = exchange.tickets[0], exchange.tickets[-1], monotonic()
+        self._retries += len(exchange.tickets) - 1
+        self._decision.observe(exchange.decision_seconds)
+        self._wait.observe(min(first.placed_at, now) - first.submitted_at)
+        if last.first_token_at <= now:
+            self._first_token.observe(last.first_token_at - exchange.arrived_at)
+        if exchange.outcome == "ok":
+            self._duration.observe(now - exchange.arrived_at)
+
+    def collect(self) -> Iterator[Metric]:
+        core = self._core
+        requests = family("requests_total", "Requests ended, by outcome.", "outcome")
+        for outcome, count in self.outcomes.items():
+            requests.add_metric([outcome], count)
+        yield requests
+        yield single("retries_total", "Attempts after a request's first.", self._retries)
+        yield single("unreadable_requests_total", "Bodies routed by load alone.", self._unreadable)
+        yield single("requests_in_flight", "Requests open in the router, waiting or not.", len(core.open))
+        yield single(
+            "waiting_requests", "Requests in the router's waiting line.", len(core.scheduler.waiting)
+        )
+        yield single("buffered_bytes", "Request bodies held in memory.", core.buffered_bytes)
+        yield single("ready_pods", "Pods that are ready for requests.", len(core.pool.ready))
+
+        for name, (description, read) in _POD_SERIES.items():
+            series = family(f"pod_{name}", description, "endpoint")
+            for engine, pod in core.pool.owners.items():
+                if (value := read(pod, engine)) is not None:
+                    series.add_metric([engine.name], value)
+            yield series
+        parts = family(
+            "pod_score_part_seconds", "The terms that add up to the pod's score.", "endpoint", "part"
+        )
+        for engine in core.pool.owners:
+            for part in _SCORE_PARTS if engine.last_cost else ():
+                parts.add_metric([engine.name, part], getattr(engine.last_cost, part))
+        yield parts
+
+    def _histogram(self, name: str, description: str, buckets: tuple[float, ...]) -> Histogram:
+        return Histogram(PREFIX + name, description, buckets=buckets, registry=self.registry)

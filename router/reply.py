@@ -1,0 +1,64 @@
+"""Watches a reply go by for its first token, its id and its usage. It parses nothing else."""
+
+import re
+from typing import Final
+
+from scorer.events import Usage
+from scorer.prompt import Api
+
+_TAIL_BYTES: Final = 4096
+_USAGE_BYTES: Final = 1024
+_COUNT: Final = re.compile(rb'"([a-z_]+_tokens)": ?(\d{1,9})[,} \n]')
+_RESPONSE_ID: Final = re.compile(rb'"id": ?"([A-Za-z0-9_-]{1,200})"')
+# These come before the prefill, so they say nothing about it.
+_RESPONSES_OUTPUT: Final = re.compile(rb"response\.(?:output_|reasoning|completed|incomplete|failed)")
+_LAST_EVENTS: Final = (b"data: [DONE]\n\n", b'"message_stop"}\n\n', b'"response.completed"}\n\n')
+
+
+class Reply:
+    __slots__ = ("api", "events", "failed", "id", "started", "streamed", "tail")
+
+    def __init__(self, api: Api, streamed: bool) -> None:
+        self.api, self.streamed = api, streamed
+        self.started = False
+        self.failed = False
+        """vLLM reports an error that comes after the headers as the first event of a 200."""
+        self.id: str | None = None
+        self.events = 0
+        self.tail = b""
+
+    def feed(self, chunk: bytes) -> bool:
+        """True for the chunk that carries a stream's first token."""
+        self.events += chunk.count(b"data:") if self.streamed else 0
+        self.tail = tail = self.tail[-_TAIL_BYTES:] + chunk
+        if self.started:
+            return False
+        if self.api is Api.RESPONSES:
+            if self.id is None and (named := _RESPONSE_ID.search(tail, 0, 256)):
+                self.id = named[1].decode()
+            if self.streamed and not _RESPONSES_OUTPUT.search(tail):
+                return False
+        self.started = True
+        self.failed = tail.startswith((b'data: {"error"', b"event: error"))
+        return self.streamed and not self.failed
+
+    @property
+    def ended(self) -> bool:
+        """Whether a stream's last event has been seen."""
+        return self.tail.endswith(_LAST_EVENTS)
+
+    def usage(self) -> Usage:
+        at = self.tail.rfind(b'"usage":')
+        counts = dict(reversed(_COUNT.findall(self.tail, at, at + _USAGE_BYTES))) if at >= 0 else {}
+        prompt = counts.get(b"prompt_tokens") or counts.get(b"input_tokens")
+        if prompt is None:
+            # A stream without usage sends about one event a token.
+            return Usage(None, None, self.events or None)
+        cached = counts.get(b"cached_tokens") or counts.get(b"cache_read_input_tokens")
+        tokens = int(prompt)
+        if self.api is Api.MESSAGES:
+            tokens += int(cached or 0) + int(counts.get(b"cache_creation_input_tokens", 0))
+        output = int(counts.get(b"completion_tokens") or counts.get(b"output_tokens") or 0)
+        return Usage(
+            tokens, None if cached is None else min(int(cached), tokens), output or self.events or None
+        )

@@ -1,0 +1,96 @@
+"""Reads the few series that routing needs from a vLLM /metrics page, and skips the other 60 KB."""
+
+import math
+import re
+from collections.abc import Iterator
+from typing import Final
+
+from msgspec import Struct
+
+from scorer.events import Scrape
+
+MOST_RANKS: Final = 256
+_MOST_TOKENS: Final = 1 << 34
+_SAMPLE: Final = re.compile(rb"(\{[^\n]*\})? +(\S+)")
+_LABEL: Final = re.compile(r'(\w+)="((?:[^"\\]|\\.)*)"')
+_SERIES: Final = {
+    "running": b"vllm:num_requests_running",
+    "waiting": b"vllm:num_requests_waiting",
+    "pinned_share": b"vllm:kv_cache_usage_perc",
+    "queries": b"vllm:prefix_cache_queries_total",
+    "hits": b"vllm:prefix_cache_hits_total",
+    "external_hits": b"vllm:external_prefix_cache_hits_total",
+    "first_tokens": b"vllm:time_to_first_token_seconds_count",
+}
+
+
+class Page(Struct, frozen=True):
+    engines: dict[int, Scrape]
+    """By data-parallel rank."""
+    cache_config: dict[str, str]
+    model: str | None
+
+
+def read_page(page: bytes, taken_at: float) -> Page:
+    """Whatever is missing or unreadable is None."""
+    page = b"\n" + page
+    values: dict[int, dict[str, float]] = {}
+    model = None
+    for field, name in _SERIES.items():
+        for labels, value in _samples(page, name):
+            values.setdefault(_rank(labels), {})[field] = value
+            model = labels.get("model_name", model)
+    configs = {_rank(labels): labels for labels, _ in _samples(page, b"vllm:cache_config_info")}
+    started_at = next((value for _, value in _samples(page, b"process_start_time_seconds")), None)
+    ranks = sorted(values.keys() | configs.keys())
+    engines = {}
+    for rank in ranks:
+        series, config = values.get(rank, {}), configs.get(rank, {})
+        block = _count(config, "block_size")
+        # Under data parallelism num_gpu_blocks is the sum over the ranks.
+        tokens = (
+            _count(config, "kv_cache_size_tokens") or _count(config, "num_gpu_blocks") // len(ranks) * block
+        )
+        engines[rank] = Scrape(
+            taken_at=taken_at,
+            running=series.get("running"),
+            waiting=series.get("waiting"),
+            pinned_share=series.get("pinned_share"),
+            queries=series.get("queries"),
+            hits=series["hits"] + series.get("external_hits", 0) if "hits" in series else None,
+            first_tokens=series.get("first_tokens"),
+            # One block is reserved.
+            cache_tokens=tokens - block if block < tokens < _MOST_TOKENS else None,
+            block_tokens=_count(config, "prefix_match_unit") or block or None,
+            caching=config.get("enable_prefix_caching") != "False",
+            started_at=started_at,
+        )
+    return Page(engines, next(iter(configs.values()), {}), model)
+
+
+def _samples(page: bytes, name: bytes) -> Iterator[tuple[dict[str, str], float]]:
+    start = b"\n" + name
+    at = page.find(start)
+    # A metric's samples stand together, so the search ends at the first line that is not one.
+    while at >= 0 and not _SAMPLE.match(page, at + len(start)):
+        at = page.find(start, at + 1)
+    for _ in range(MOST_RANKS):
+        sample = _SAMPLE.match(page, at + len(start)) if at >= 0 and page.startswith(start, at) else None
+        if not sample:
+            return
+        at = page.find(b"\n", sample.end())
+        try:
+            value = float(sample[2])
+        except ValueError:
+            continue
+        if math.isfinite(value) and 0 <= value < 1e18:
+            yield dict(_LABEL.findall((sample[1] or b"")[:8192].decode(errors="replace"))), value
+
+
+def _rank(labels: dict[str, str]) -> int:
+    return _count(labels, "engine") % MOST_RANKS
+
+
+def _count(labels: dict[str, str], name: str) -> int:
+    value = labels.get(name, "")
+    return int(value) if value.isdecimal() and len(value) < 12 else 0
