@@ -1,0 +1,31 @@
+"""The baselines by name. `NAME+exact` is the same rule with a perfect view of the caches."""
+
+from sim.baselines.baseline import Baseline, LeastRequests, RoundRobin
+from sim.baselines.cache_aware import Smg, VllmRouter
+from sim.baselines.dualmap import DualMap
+from sim.baselines.dynamo import Dynamo, DynamoLru
+from sim.baselines.gateways import Gie, LlmD, UncalibratedLlmD
+from sim.baselines.papers import LMetric, Preble
+from sim.engine.scheduler import Engine
+from sim.replay.setup import Setup
+from sim.traces.trace import Trace
+
+CACHE_BLIND: dict[str, type[Baseline]] = {"round-robin": RoundRobin, "least-requests": LeastRequests}
+_WITH_LEDGER: dict[str, type[Baseline]] = {
+    "gie": Gie,
+    "llm-d": LlmD,
+    "llm-d-uncalibrated": UncalibratedLlmD,
+    "vllm-router": VllmRouter,
+    "smg": Smg,
+    "dynamo": Dynamo,
+    "dynamo-lru": DynamoLru,
+    "lmetric": LMetric,
+    "preble": Preble,
+    "dualmap": DualMap,
+}
+BASELINES = (*CACHE_BLIND, *_WITH_LEDGER, *(f"{name}+exact" for name in _WITH_LEDGER))
+
+
+def make_baseline(name: str, trace: Trace, setup: Setup, engines: list[Engine]) -> Baseline:
+    rule = (CACHE_BLIND | _WITH_LEDGER)[name.removesuffix("+exact")]
+    return rule(trace, setup, engines, exact=name.endswith("+exact"))

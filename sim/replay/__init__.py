@@ -1,0 +1,1 @@
+"""Plays a trace through a router and modelled engines, and compares its beliefs with the truth."""

@@ -1,0 +1,102 @@
+"""Drives the production scheduler, telling it only what a live router would know."""
+
+from collections.abc import Sequence
+from typing import Final, NamedTuple
+
+from scorer.events import LineFull, Outcome, Scrape, Ticket, Usage
+from scorer.scheduler import Scheduler
+from scorer.settings import Settings
+from sim.engine.scheduler import Engine
+from sim.replay.job import Job, Router
+from sim.replay.prompts import MODEL, prompts_of
+from sim.replay.setup import Feedback, Setup
+from sim.traces.trace import Trace
+
+_SAMPLES_PER_TURNOVER: Final = 10
+
+
+class LedgerSize(NamedTuple):
+    at: float
+    pod: int
+    turnovers: float  # the tokens that the pod has prefilled, over its cache's size
+    tokens: float
+
+
+class Production(Router):
+    scrape_interval = 1.0
+
+    def __init__(self, trace: Trace, setup: Setup, engines: list[Engine], settings: Settings) -> None:
+        self.scheduler = Scheduler(settings)
+        self.ledger_sizes: list[LedgerSize] = []
+        self._setup, self._engines = setup, engines
+        self._prompts = prompts_of(trace, setup.seed)
+        self._views = [self.scheduler.add_engine(f"pod-{pod}", -2.0) for pod in range(len(engines))]
+        self._pods = {view.name: pod for pod, view in enumerate(self._views)}
+        self._tickets: dict[Job, Ticket] = {}
+        self._waiting: dict[Ticket, Job] = {}
+        self._next_sample = [0.0] * len(engines)
+        self._late = [self._read(pod, -2.0) for pod in range(len(engines))]
+        self.scrape(-1.0)
+
+    @property
+    def wake_at(self) -> float:
+        return self.scheduler.wake_at
+
+    def submit(self, job: Job, now: float) -> bool:
+        chain = self._prompts.chain(job.number)
+        ticket = Ticket(chain, model=MODEL, stream=job.stream, body_bytes=chain.size)
+        try:
+            placed = self.scheduler.submit(ticket, now)
+        except LineFull:
+            job.refused = True
+            return False
+        self._tickets[job] = ticket
+        if placed:
+            self._placed(job, ticket)
+        else:
+            self._waiting[ticket] = job
+        return placed
+
+    def due(self, now: float) -> Sequence[Job]:
+        return [self._placed(self._waiting.pop(ticket), ticket) for ticket in self.scheduler.due(now)]
+
+    def scrape(self, now: float) -> None:
+        for pod, view in enumerate(self._views):
+            self.scheduler.scraped(view, self._late[pod], now)
+            self._late[pod] = self._read(pod, now)
+
+    def first_token(self, job: Job, now: float) -> None:
+        self.scheduler.first_token(self._tickets[job], now)
+
+    def finish(self, job: Job, now: float) -> None:
+        feedback = self._setup.feedback
+        usage = Usage(
+            prompt_tokens=None if feedback is Feedback.COUNTERS else job.request.prompt_tokens,
+            cached_tokens=job.cached_tokens if feedback is Feedback.CACHED else None,
+            output_tokens=job.request.output_tokens,
+        )
+        self.scheduler.finish(self._tickets.pop(job), now, Outcome.DONE, usage)
+
+    def _placed(self, job: Job, ticket: Ticket) -> Job:
+        assert ticket.engine
+        job.pod, job.predicted_tokens = self._pods[ticket.engine.name], ticket.predicted_tokens
+        return job
+
+    def _read(self, pod: int, now: float) -> Scrape:
+        engine = self._engines[pod]
+        stats = engine.stats(now)
+        turnovers = (stats.queries - stats.hits) / engine.capacity_tokens
+        if now >= 0 and turnovers >= self._next_sample[pod]:
+            self._next_sample[pod] = (int(turnovers * _SAMPLES_PER_TURNOVER) + 1) / _SAMPLES_PER_TURNOVER
+            self.ledger_sizes.append(LedgerSize(now, pod, turnovers, self._views[pod].ledger.capacity))
+        return Scrape(
+            taken_at=now,
+            running=stats.running,
+            waiting=stats.waiting,
+            pinned_share=stats.pinned_share,
+            queries=stats.queries,
+            hits=stats.hits + stats.external_hits,
+            first_tokens=stats.first_tokens,
+            cache_tokens=round(engine.capacity_tokens * self._setup.advertised_ratio),
+            block_tokens=engine.block_size,
+        )

@@ -1,0 +1,51 @@
+"""One policy on one trace."""
+
+from dataclasses import dataclass
+
+from scorer.errors import UserError
+from scorer.settings import Settings
+from sim.baselines.catalogue import BASELINES, make_baseline
+from sim.replay.figures import Figures, figures_of
+from sim.replay.job import Job, Router
+from sim.replay.loop import Loop
+from sim.replay.production import Production
+from sim.replay.setup import Setup
+from sim.traces.trace import Trace
+
+POLICIES = ("default", *BASELINES)
+
+
+@dataclass(frozen=True, slots=True)
+class Run:
+    figures: Figures
+    jobs: list[Job]  # in order of arrival
+    full_until: float
+    router: Router
+
+
+def replay(trace: Trace, policy: str, setup: Setup, settings: Settings | None = None) -> Run:
+    """`settings` are for the policy `default`."""
+    engines = setup.engines(trace)
+    router: Router
+    if policy == "default":
+        router = Production(trace, setup, engines, settings or Settings())
+    else:
+        router = make_baseline(policy, trace, setup, engines)
+    loop = Loop(trace, setup, engines, router)
+    loop.run()
+    full_until, skipped = loop.arrivals.full_until, trace.skipped + loop.too_long
+    figures = figures_of(policy, loop.jobs, full_until, setup.slo, setup.pods, skipped)
+    return Run(figures, loop.jobs, full_until, router)
+
+
+def policies_named(names: list[str]) -> list[str]:
+    """Expands `all` and lists with commas, and drops repeats."""
+    chosen: list[str] = []
+    for name in ",".join(names).split(","):
+        if name != "all" and name not in POLICIES:
+            plain = ", ".join(policy for policy in POLICIES if "+" not in policy)
+            raise UserError(
+                f"unknown policy {name!r}; choose from all, {plain}; one with a ledger may end in +exact"
+            )
+        chosen += POLICIES if name == "all" else [name]
+    return list(dict.fromkeys(chosen))

@@ -1,0 +1,1 @@
+"""Traffic to replay: files in several formats, and built-in workloads."""

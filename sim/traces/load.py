@@ -1,0 +1,66 @@
+"""Reads any trace, recognising its format from its first record."""
+
+from collections.abc import Callable, Iterator, Sequence
+from itertools import chain
+from pathlib import Path
+
+import msgspec
+
+from scorer.errors import UserError
+from sim.traces.api_log import read_api_log
+from sim.traces.conversations import read_conversation
+from sim.traces.files import Lines, blame, read_files
+from sim.traces.timestamped import read_bailian, read_mooncake
+from sim.traces.trace import Limits, Trace, TraceBuilder
+from sim.traces.workloads import WORKLOADS
+
+Reader = Callable[[str, Lines, TraceBuilder], None]
+
+# The first of these fields that a record has decides its format.
+_READERS: dict[str, Reader] = {
+    "requests": read_conversation,
+    **dict.fromkeys(("body", "messages", "prompt", "input"), read_api_log),
+    "chat_id": read_bailian,
+    **dict.fromkeys(("hash_ids", "input_length"), read_mooncake),
+}
+_decode_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+
+
+def load_trace(sources: Sequence[str | Path], limits: Limits | None = None, seed: int = 0) -> Trace:
+    """Each source is a file, a folder, a tar archive or the name of a built-in workload."""
+    builder = TraceBuilder(
+        ", ".join(Path(source).name or str(source) for source in sources), limits or Limits()
+    )
+    for source in sources:
+        if source in WORKLOADS and not Path(source).is_file():
+            with blame(str(source), None):
+                WORKLOADS[str(source)](builder, seed)
+        else:
+            for read, name, lines in recognised_files(Path(source)):
+                read(name, lines, builder)
+    return builder.build()
+
+
+def recognised_files(path: Path) -> Iterator[tuple[Reader, str, Lines]]:
+    """Each file under `path` that is not empty, with the reader for its format."""
+    if not path.exists():
+        raise UserError(f"{path}: no such file or folder, nor a built-in workload ({', '.join(WORKLOADS)})")
+    for name, lines in read_files([path]):
+        if first := next(lines, None):
+            with blame(name, first[0]):
+                read = _reader_for(first[1])
+            yield read, name, chain([first], lines)
+
+
+def _reader_for(line: bytes) -> Reader:
+    if line.strip() == b"{":
+        return read_conversation  # the only format that may be indented over many lines
+    if not line.lstrip().startswith(b"{") or b"\0" in line[:4]:
+        raise ValueError("expected a JSON object in UTF-8, one a line")
+    fields = _decode_fields(line)
+    for field, read in _READERS.items():
+        if field in fields:
+            return read
+    raise ValueError(
+        "not a known trace format: it has no `hash_ids`, `requests`, `messages`, `prompt` or `body`"
+    )
