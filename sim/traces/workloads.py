@@ -48,7 +48,8 @@ def chat(builder: TraceBuilder, seed: int) -> None:
     """People talk to one of five assistants for a few turns, and each turn repeats those before it."""
     writer = _Writer(builder, seed)
     assistants = [writer.text(writer.around(1000)) for _ in range(5)]
-    for at in writer.arrivals(900, 4):
+    starts = list(writer.arrivals(900, 4))
+    for at in starts:
         history = writer.random.choice(assistants)
         for _ in range(min(writer.around(4), builder.limits.max_turns or 99)):
             history = history + writer.text(writer.around(200, 1.2))
@@ -56,6 +57,8 @@ def chat(builder: TraceBuilder, seed: int) -> None:
             writer.add(at, history, output)
             history = history + writer.text(output)
             at += output * 0.02 + writer.random.uniform(2, 20)
+            if at > starts[-1]:
+                break
 
 
 def agent(builder: TraceBuilder, seed: int) -> None:

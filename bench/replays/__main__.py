@@ -1,0 +1,36 @@
+import argparse
+import os
+import sys
+from pathlib import Path
+
+from bench.replays import goodput, ledger
+from bench.replays.contest import QUICK_BASELINES
+from bench.replays.lab import Lab
+from scorer.errors import UserError
+
+QUICK = (goodput.targets, goodput.curves, ledger.accuracy, ledger.convergence)
+FULL = (*QUICK, goodput.robustness, goodput.ablation)
+SECTIONS = {section.__name__: section for section in (*FULL, goodput.baselines)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m bench.replays")
+    parser.add_argument("traces", type=Path, help="the folder that holds mooncake/ and claude-code/")
+    parser.add_argument("sections", nargs="*", help=f"any of: {', '.join(SECTIONS)}")
+    parser.add_argument("--quick", action="store_true", help="fewer sections, and five baselines")
+    parser.add_argument("--processes", type=int, default=os.cpu_count())
+    options = parser.parse_intermixed_args()
+    if unknown := set(options.sections) - set(SECTIONS):
+        parser.error(f"unknown section {unknown.pop()}; choose from {', '.join(SECTIONS)}")
+    try:
+        lab = Lab(options.traces, options.processes, options.quick)
+    except UserError as error:
+        sys.exit(str(error))
+    if options.quick:
+        print(f"Quick mode: the baselines are only {', '.join(QUICK_BASELINES)}.\n")
+    for section in [SECTIONS[name] for name in options.sections] or (QUICK if options.quick else FULL):
+        section(lab)
+
+
+if __name__ == "__main__":
+    main()
