@@ -82,6 +82,10 @@ class Ticket:
     engine: Engine | None = None
     costs: Collection[Cost] = ()
     """What each candidate would have cost when the choice was made."""
+    excluded: Collection[tuple[Engine, str]] = ()
+    """The engines that were not candidates, and why."""
+    seen_tokens: float = 0.0
+    """The most of the prompt that any ledger held, or remembered having evicted."""
     prompt_tokens: float = 0.0
     """An estimate."""
     predicted_tokens: int = 0

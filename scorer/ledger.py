@@ -266,3 +266,11 @@ def matches(path: list[Run]) -> tuple[dict[Ledger, float], dict[Ledger, float]]:
             if copy.gone < copy.size:
                 held[ledger] = reach - copy.gone
     return held, evicted
+
+
+def seen(path: list[Run]) -> float:
+    """The most of a prompt's tokens that any ledger holds or remembers."""
+    for run in path:
+        if run.copies:
+            return min(run.end, max(math.inf if copy.pins else copy.reach for copy in run.copies.values()))
+    return 0.0

@@ -12,7 +12,7 @@ from typing import Final
 from scorer.cost import costs
 from scorer.engine import Engine
 from scorer.events import NoEngine, Outcome, Scrape, Ticket, Usage
-from scorer.ledger import matches
+from scorer.ledger import matches, seen
 from scorer.settings import Settings
 from scorer.speed import Slowness
 from scorer.tree import Tree
@@ -59,6 +59,10 @@ class Scheduler:
         self._enter(ticket, now)
         path = ticket.leaf.path() if ticket.leaf else []
         ticket.costs = options = costs(ticket, path, engines, self._tree.requests, now)
+        ticket.seen_tokens = seen(path)
+        if len(engines) < len(self.engines):
+            chosen = set(engines)
+            ticket.excluded = [(e, _why_not(e, ticket)) for e in self.engines if e not in chosen]
         self._turn += 1
         turn = self._turn % len(options)
         if self.settings.policy == "round-robin":
@@ -133,3 +137,13 @@ class Scheduler:
 
     def _expected_output(self, ticket: Ticket) -> float:
         return min(self._usual_output, ticket.max_tokens or math.inf)
+
+
+def _why_not(engine: Engine, ticket: Ticket) -> str:
+    if not engine.ready:
+        return "not ready"
+    if ticket.only is not None and engine not in ticket.only:
+        return "the request is bound to other pods"
+    if ticket.model is not None and engine.models is not None and ticket.model not in engine.models:
+        return "does not serve the model"
+    return "already tried" if engine in ticket.tried else "failing or refusing requests"
