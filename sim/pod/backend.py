@@ -14,6 +14,7 @@ from sim.pod.wire import ApiError, Body, GenerationBody, LateError
 # The model stops by itself after this many tokens, if the request sets no limit.
 NATURAL_REPLY_TOKENS = 32
 MAX_SEQUENCES = 16_384
+MAX_REQUEST_TOKENS = 1 << 24  # over all of them, with their output
 
 
 class Backend:
@@ -54,11 +55,14 @@ class Backend:
             raise ApiError(f"A request must have between 1 and {MAX_SEQUENCES} sequences.")
         streamed = isinstance(body, GenerationBody) and bool(body.stream)
         salt = repr((model, body.cache_salt))
-        sequences = []
+        sequences, tokens = [], 0
         for prompt in prompts:
             self._check_prompt(prompt, streamed)
             length = min(max_tokens or NATURAL_REPLY_TOKENS, max(1, self.max_model_len - len(prompt)))
             reason = "stop" if not max_tokens and length == NATURAL_REPLY_TOKENS else "length"
+            tokens += (len(prompt) + length) * copies
+            if tokens > MAX_REQUEST_TOKENS:
+                raise ApiError(f"A request's sequences must not exceed {MAX_REQUEST_TOKENS} tokens in all.")
             for copy in range(copies):
                 if forced_output:
                     output = np.array(forced_output[:length], np.uint64)

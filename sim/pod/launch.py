@@ -13,7 +13,8 @@ _START_SECONDS = 60
 @asynccontextmanager
 async def launch_pods(count: int, *options: str) -> AsyncIterator[list[str]]:
     """Run `prefix-router engine` with these options on free loopback ports, and give the pods' URLs."""
-    command = [sys.executable, "-m", "router", "engine", "--port", "0", "--pods", str(count), *options]
+    # -P keeps a "router" in the current folder from being imported instead.
+    command = [sys.executable, "-P", "-m", "router", "engine", "--port", "0", "--pods", str(count), *options]
     process = await asyncio.create_subprocess_exec(*command, stdout=asyncio.subprocess.PIPE)
     assert process.stdout
     try:

@@ -87,7 +87,7 @@ class Job:
 class LiveEngine:
     def __init__(self, model: Engine, time_scale: float) -> None:
         self.model = model
-        self.time_scale = time_scale
+        self._time_scale = time_scale
         self.jobs: set[Job] = set()
         self.aborted = 0
         self.finished = {"stop": 0, "length": 0}
@@ -102,6 +102,17 @@ class LiveEngine:
         self._now = 0.0  # the model's time
         self._synced_at = time.monotonic()
         self._timer: asyncio.TimerHandle | None = None
+
+    @property
+    def time_scale(self) -> float:
+        return self._time_scale
+
+    @time_scale.setter
+    def time_scale(self, value: float) -> None:
+        """Takes effect at once, so a test can hold requests and then let them go."""
+        self._sync()
+        self._time_scale = value
+        self._tick()
 
     def submit(self, job: Job) -> None:
         self._sync()
@@ -136,11 +147,11 @@ class LiveEngine:
     def _sync(self) -> None:
         """Bring the model up to the wall clock, and pass on its events."""
         wall = time.monotonic()
-        if self.time_scale:
-            self._now += (wall - self._synced_at) / self.time_scale
+        if self._time_scale:
+            self._now += (wall - self._synced_at) / self._time_scale
         self._synced_at = wall
         events = self.model.advance(self._now)
-        while not self.time_scale and self.model.next_event_at < math.inf:
+        while not self._time_scale and self.model.next_event_at < math.inf:
             self._now = self.model.next_event_at
             events += self.model.advance(self._now)
         for _, kind, request in events:
@@ -176,7 +187,7 @@ class LiveEngine:
             self._timer = loop.call_later(max(delay, 0.001), self._tick, True)
 
     def _seconds_until(self, model_time: float) -> float:
-        return (model_time - self._now) * self.time_scale if model_time < math.inf else math.inf
+        return (model_time - self._now) * self._time_scale if model_time < math.inf else math.inf
 
     def _count_first_token(self, request: EngineRequest, seconds: float) -> None:
         self.prompt_tokens += request.prompt_tokens

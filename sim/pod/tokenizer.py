@@ -13,8 +13,11 @@ import numpy as np
 from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
+from sim.pod.wire import ApiError
+
 Tokens = NDArray[np.uint64]
 
+MAX_TEXT_BYTES = 32 << 20
 _ID_BITS = 23
 VOCABULARY_SIZE = 1 << _ID_BITS
 _ODD = np.uint64(0x9E3779B97F4A7C15)
@@ -28,8 +31,7 @@ def _byte_rules() -> bytes:
         # With UTF-8's continuation bytes and two-byte letters.
         ([*string.ascii_lowercase.encode(), *range(0x80, 0xE0)], _LOWER, _LOWER),
         (string.ascii_uppercase.encode(), _UPPER, _LOWER | _UPPER),
-        (string.punctuation.encode(), _MARK, _LOWER | _MARK),
-        (b"\r\n", _MARK, _MARK),
+        (string.punctuation.encode() + b"\r\n", _MARK, _MARK),
         (b" \t", _SPACE, _LOWER | _UPPER | _MARK | _SPACE),
         (range(0xE0, 0x100), 0, _LOWER),  # each Chinese character or emoji starts a token
     ):
@@ -43,6 +45,8 @@ _RULES = _byte_rules()
 
 def tokenize(text: str) -> Tokens:
     data = text.encode()
+    if len(data) > MAX_TEXT_BYTES:
+        raise ApiError(f"The prompt exceeds this model's maximum context length: it has {len(data)} bytes.")
     rules = np.frombuffer(data.translate(_RULES), np.uint8)
     is_edge = np.ones(len(data) + 1, bool)
     np.equal(rules[:-1] >> 4 & rules[1:], 0, out=is_edge[1:-1])
