@@ -71,7 +71,7 @@ def convergence(lab: Lab) -> None:
                 met = all(abs(ratio - 1) <= 0.15 for ratio in first)
                 row.append(f"{min(first):.2f} to {max(first):.2f}: {verdict(met)}")
             rows.append(row)
-    note = f"Each pod's ledger over its true size after {TURNOVERS} turnovers of its cache. Target: 0.85 to 1.15."
+    note = f"Each ledger over its true size after {TURNOVERS} turnovers of the cache. Target: 0.85 to 1.15."
     table(
         "A ledger that starts at the wrong size",
         ["Trace", "Feedback", "From a quarter", "From four times"],

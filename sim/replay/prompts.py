@@ -25,7 +25,7 @@ class Prompts:
 
     def __init__(self, trace: Trace, seed: int) -> None:
         self._trace = trace
-        self.sizes = _segment_bytes(trace, seed)
+        self.sizes = segment_bytes(trace, seed)
         self._marks = [
             b64encode(xxh3_64_digest(b"%d" % segment))[: min(size, 10)]
             for segment, size in enumerate(self.sizes)
@@ -51,7 +51,7 @@ def prompts_of(trace: Trace, seed: int) -> Prompts:
     return Prompts(trace, seed)
 
 
-def _segment_bytes(trace: Trace, seed: int) -> list[int]:
+def segment_bytes(trace: Trace, seed: int) -> list[int]:
     segments, block = trace.segments, trace.block_tokens
     random = np.random.default_rng([seed, 1])
     start = np.array(segments.address)

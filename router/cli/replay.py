@@ -1,0 +1,114 @@
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
+
+from router.cli import simulation as shared
+from scorer.errors import UserError
+from scorer.settings import Settings, ledger_tokens_of
+
+if TYPE_CHECKING:
+    from sim.replay.live import LiveReplay
+    from sim.replay.summary import Summary
+
+_USUAL = Settings()
+
+
+def replay(
+    traces: shared.Traces,
+    policy: Annotated[
+        list[str] | None,
+        Option(
+            help="default, a baseline such as llm-d or llm-d+exact, or all. Repeatable.",
+            show_default="default",
+        ),
+    ] = None,
+    ledger_tokens: Annotated[
+        str, Option(help="The default policy's ledger size; auto follows the pod.")
+    ] = "auto",
+    ledger_adapts: Annotated[
+        bool, Option(help="Take --ledger-tokens as a starting size, and correct it.")
+    ] = False,
+    max_wait: Annotated[
+        float, Option(help="The default policy's longest wait, in seconds.")
+    ] = _USUAL.max_wait,
+    url: Annotated[
+        str | None, Option(help="Send the trace to this live router.", rich_help_panel="Live")
+    ] = None,
+    model: Annotated[
+        str | None,
+        Option(help="The model to ask for.", show_default="the first listed", rich_help_panel="Live"),
+    ] = None,
+    api_key: Annotated[
+        str | None,
+        Option(help="A bearer token.", envvar="PREFIX_ROUTER_REPLAY_API_KEY", rich_help_panel="Live"),
+    ] = None,
+    time_scale: Annotated[
+        float,
+        Option(
+            help="The simulated pods' own --time-scale.",
+            callback=shared.within(1e-4, 1e4),
+            rich_help_panel="Live",
+        ),
+    ] = 1.0,
+    speed: shared.Speed = 1.0,
+    concurrency: shared.Concurrency = None,
+    max_turns: shared.MaxTurns = None,
+    max_think: shared.MaxThink = 60.0,
+    context_limit: shared.ContextLimit = 131_072,
+    unstreamed_share: shared.UnstreamedShare = 0.0,
+    bypass_share: shared.BypassShare = 0.0,
+    slo_ttft: shared.SloTtft = 5.0,
+    slo_token: shared.SloToken = 0.1,
+    seed: shared.Seed = 0,
+    pods: shared.Pods = 8,
+    profile: shared.Profile = "8b-h100",
+    cache_tokens: shared.CacheTokens = None,
+    offload_tokens: shared.OffloadTokens = None,
+    block_size: shared.BlockSize = None,
+    pod_speeds: shared.PodSpeeds = "1",
+    advertised_ratio: shared.AdvertisedRatio = 1.0,
+    feedback: shared.Feedback = "counts",
+    report: shared.Report = None,
+    json: shared.Json = False,
+    processes: shared.Processes = None,
+) -> None:
+    """Play a trace through routers over simulated pods, and show how each does and how wrong its ledger is."""
+    given = dict(locals())
+    from sim.replay.run import policies_named
+    from sim.replay.summary import replay_and_summarise
+    from sim.replay.workers import Workers
+    from sim.report.replay import replay_blocks
+
+    if url is not None and policy:
+        raise UserError("--policy cannot go with --url: the live router has its own")
+    policies = policies_named(policy or ["default"])
+    settings = Settings(
+        ledger_tokens=ledger_tokens_of(ledger_tokens), ledger_adapts=ledger_adapts, max_wait=max_wait
+    )
+    trace, setup = shared.prepare(given)
+    runs = []
+    if url is not None:
+        from sim.replay.live import LiveReplay
+
+        runs.append(_run_live(LiveReplay(trace, setup, url, time_scale), model, api_key))
+    else:
+        with Workers(trace, processes) as workers:
+            for run in workers.map(replay_and_summarise, [(name, setup, settings) for name in policies]):
+                runs.append(run)
+                if len(policies) > 1:
+                    shared.progress(f"{len(runs)}/{len(policies)} {run.figures.policy}")
+    as_json = {"runs": [run.as_json() for run in runs]} if json else None
+    shared.show(f"Replay of {trace.name}", replay_blocks(trace, setup, runs), as_json, report)
+
+
+def _run_live(live: "LiveReplay", model: str | None, api_key: str | None) -> "Summary":
+    import uvloop
+
+    summary = uvloop.run(live.run(model, api_key))
+    for failure, count in live.failures.most_common(5):
+        shared.progress(f"{count} requests failed: {failure}")
+    if not live.saw_cached_tokens:
+        shared.progress(
+            "no reply gave cached tokens, so hits read 0; vLLM needs --enable-prompt-tokens-details"
+        )
+    return summary

@@ -1,0 +1,160 @@
+"""Options and output that the commands which read traces share."""
+
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+from typer import Argument, BadParameter, Option
+
+from scorer.errors import UserError
+
+if TYPE_CHECKING:
+    from sim.replay.setup import Setup
+    from sim.report.blocks import Block
+    from sim.traces.trace import Trace
+
+
+def within(least: float, most: float) -> Any:
+    """An option's check. Unlike typer's own bounds it also refuses NaN."""
+
+    def check(value: float) -> float:
+        if not least <= value <= most:
+            raise BadParameter(f"{value:g} is not from {least:g} to {most:g}")
+        return value
+
+    return check
+
+
+def _in(panel: str, description: str, **details: Any) -> Any:
+    return Option(help=description, rich_help_panel=panel, **details)
+
+
+Traces = Annotated[
+    list[str],
+    Argument(
+        metavar="TRACE...",
+        help="Files, folders, tar archives or a workload: shared-prefix, chat, agent, rag, no-sharing.",
+    ),
+]
+Speed = Annotated[float, _in("Traffic", "Times the recorded arrival rate.", callback=within(1e-3, 1e6))]
+Concurrency = Annotated[
+    int | None, _in("Traffic", "Conversations that run at once.", min=1, show_default="5 a pod")
+]
+MaxTurns = Annotated[int | None, _in("Traffic", "Cut each conversation after this many turns.", min=1)]
+MaxThink = Annotated[
+    float, _in("Traffic", "The longest pause between turns, in seconds.", callback=within(0, 1e9))
+]
+ContextLimit = Annotated[
+    int, _in("Traffic", "Skip requests of more tokens than this, output included.", min=1, max=2**24)
+]
+Seed = Annotated[
+    int, _in("Traffic", "Changes the text, ties and the order of conversations.", min=0, max=2**32)
+]
+UnstreamedShare = Annotated[
+    float, _in("Traffic", "Share of replies that are not streamed.", callback=within(0, 1))
+]
+BypassShare = Annotated[
+    float, _in("Traffic", "Share of requests that skip the router.", callback=within(0, 0.9))
+]
+SloTtft = Annotated[float, _in("Traffic", "The SLO: seconds to the first token.", callback=within(0, 1e9))]
+SloToken = Annotated[float, _in("Traffic", "The SLO: mean seconds a later token.", callback=within(0, 1e9))]
+
+Pods = Annotated[int, _in("Pods", "How many.", min=1, max=1024)]
+Profile = Annotated[str, _in("Pods", "Their hardware: 8b-h100, 32b-2xh100, or a JSON file.")]
+CacheTokens = Annotated[
+    int | None, _in("Pods", "Each one's cache.", min=1, max=10**12, show_default="from the profile")
+]
+OffloadTokens = Annotated[
+    int | None, _in("Pods", "Each one's offload tier.", min=0, max=10**12, show_default="from the profile")
+]
+BlockSize = Annotated[
+    int | None, _in("Pods", "Tokens in a block.", min=1, max=65536, show_default="the trace's")
+]
+PodSpeeds = Annotated[str, _in("Pods", "Relative speeds, repeated over the pods: 1,0.5.")]
+AdvertisedRatio = Annotated[
+    float, _in("Pods", "The cache size they report, over the true one.", callback=within(0.01, 100))
+]
+Feedback = Annotated[
+    Literal["cached", "counts", "counters"],
+    _in(
+        "Pods",
+        "What replies tell the router: cached tokens, token counts, or nothing beyond the pods' counters.",
+    ),
+]
+
+Report = Annotated[Path | None, _in("Output", "Also write an HTML report to this file.", dir_okay=False)]
+Json = Annotated[
+    bool, Option("--json", help="Print one JSON object in place of tables.", rich_help_panel="Output")
+]
+Processes = Annotated[
+    int | None,
+    _in("Output", "Replays to run in parallel.", min=1, max=256, show_default="the cores, at most 8"),
+]
+
+
+def prepare(given: dict[str, Any]) -> tuple["Trace", "Setup"]:
+    """Reads the trace and describes the pool, from a command's arguments by name."""
+    from msgspec.structs import replace
+
+    from sim.engine import load_profile
+    from sim.replay.setup import Feedback, Setup, Slo
+    from sim.traces.load import load_trace
+    from sim.traces.trace import Limits
+
+    if given["report"] and not given["report"].parent.is_dir():
+        raise UserError(f"--report: there is no folder {given['report'].parent}")
+    sizes = {name: given[name] for name in ("cache_tokens", "offload_tokens") if given[name] is not None}
+    same_name = (
+        "pods",
+        "speed",
+        "concurrency",
+        "unstreamed_share",
+        "bypass_share",
+        "advertised_ratio",
+        "seed",
+    )
+    setup = Setup(
+        profile=replace(load_profile(given["profile"]), **sizes),
+        pod_speeds=_speeds(given["pod_speeds"]),
+        block_tokens=given["block_size"],
+        feedback=Feedback(given["feedback"]),
+        slo=Slo(given["slo_ttft"], given["slo_token"]),
+        **{name: given[name] for name in same_name},
+    )
+    limits = Limits(given["context_limit"], given["max_turns"], given["max_think"])
+    trace = load_trace(given["traces"], limits, setup.seed)
+    if setup.speed != 1 and setup.slots(trace):
+        raise UserError(
+            "--speed is for timestamped traces, and cannot go with conversations or --concurrency"
+        )
+    return trace, setup
+
+
+def _speeds(text: str) -> tuple[float, ...]:
+    try:
+        return tuple(within(0.01, 100)(float(speed)) for speed in text.split(","))
+    except (ValueError, BadParameter):
+        raise UserError(f"--pod-speeds {text}: expected numbers from 0.01 to 100, such as 1,0.5") from None
+
+
+def progress(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)
+
+
+def show(title: str, blocks: Iterable["Block"], as_json: object | None, report: Path | None) -> None:
+    """Prints the JSON if there is any, or else the blocks."""
+    import msgspec
+
+    from sim.report.terminal import print_blocks
+
+    blocks = list(blocks)
+    if as_json is None:
+        print_blocks(blocks)
+    else:
+        print(msgspec.json.encode(as_json).decode())
+    if report:
+        from sim.report.page import html_page
+
+        report.write_text(html_page(title, blocks), encoding="utf-8", errors="replace")
+        progress(f"wrote {report}")

@@ -1,0 +1,63 @@
+"""What the table, the JSON and the report show of a run."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Final
+
+import msgspec
+import numpy as np
+
+from scorer.settings import Settings
+from sim.replay.ceilings import cached_in_one_cache
+from sim.replay.figures import Figures, measured
+from sim.replay.job import Job
+from sim.replay.run import replay
+from sim.replay.setup import Setup
+from sim.traces.trace import Trace
+
+QUANTILES: Final = np.linspace(0, 1, 201)
+_SEEN_ONLY_OFFLINE: Final = (
+    *("false_hit_rate", "false_miss_rate", "overlooked_rate", "overlooked_tokens", "router_wait_mean"),
+    *("preemptions", "imbalance", "pod_requests", "pod_prefill_tokens"),
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Summary:
+    figures: Figures
+    pooled_hit_rate: float
+    unlimited_hit_rate: float
+    ttft_quantiles: list[float]
+
+    @property
+    def live(self) -> bool:
+        """A live router's pods and beliefs are out of sight."""
+        return not self.figures.pod_requests
+
+    def as_json(self) -> dict[str, Any]:
+        ceilings = {"pooled_hit_rate": self.pooled_hit_rate, "unlimited_hit_rate": self.unlimited_hit_rate}
+        unseen = dict.fromkeys(_SEEN_ONLY_OFFLINE) if self.live else {}
+        return msgspec.structs.asdict(self.figures) | ceilings | unseen
+
+
+def summarise(
+    trace: Trace, setup: Setup, figures: Figures, jobs: Sequence[Job], full_until: float
+) -> Summary:
+    served = {job for job in measured(jobs, full_until) if not job.refused}
+    requests = [trace.requests[job.number] for job in jobs]
+    counted = np.array([job in served for job in jobs])
+    tokens = np.array([request.prompt_tokens for request in requests])[counted].sum()
+    pooled, unlimited = (
+        np.array(cached_in_one_cache(trace, requests, setup.block_tokens or trace.block_tokens, size))[
+            counted
+        ].sum()
+        for size in (setup.pods * max(setup.profile.cache_tokens, setup.profile.offload_tokens), math.inf)
+    )
+    ttft = np.quantile([job.first_token_at - job.arrived_at for job in served], QUANTILES)
+    return Summary(figures, float(pooled / tokens), float(unlimited / tokens), ttft.tolist())
+
+
+def replay_and_summarise(trace: Trace, policy: str, setup: Setup, settings: Settings) -> Summary:
+    run = replay(trace, policy, setup, settings)
+    return summarise(trace, setup, run.figures, run.jobs, run.full_until)
