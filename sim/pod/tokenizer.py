@@ -94,7 +94,8 @@ _WORD_OF = dict(zip(_WORD_IDS.tolist(), _WORDS, strict=True))
 def continuation(prompt: Tokens, length: int, variant: int) -> Tokens:
     """What the model says next: nonsense words that depend on the prompt alone, as at temperature 0."""
     seed = np.uint64(xxh3_64_intdigest(prompt.data, variant))
-    return _WORD_IDS[_scramble(np.arange(length, dtype=np.uint64) + seed) % np.uint64(len(_WORDS))]
+    words: Tokens = _WORD_IDS[_scramble(np.arange(length, dtype=np.uint64) + seed) % np.uint64(len(_WORDS))]
+    return words
 
 
 def spell(ids: Sequence[int]) -> list[str]:

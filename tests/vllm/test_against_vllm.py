@@ -1,4 +1,4 @@
-"""Seeded concurrent workloads through vLLM's scheduler and through the engine model. Run by `make test-vllm`."""
+"""Seeded concurrent workloads through vLLM's scheduler and through the model. Run by `make test-vllm`."""
 
 import math
 import random
@@ -47,7 +47,7 @@ def workload(rng, block_size, capacity, longest_output, shares_output):
                 said + fresh(rng.randint(1, capacity // 8)),
             ]
         )[: capacity // 2]
-        # At temperature 0 a prompt that repeats an earlier text goes on as that did, and duplicates its blocks.
+        # At temperature 0 a repeated text goes on as it did before, which duplicates its blocks.
         repeats = shares_output and prompt == said[: len(prompt)]
         output = ((said[len(prompt) :] if repeats else []) + fresh(length))[:length]
         history.append((prompt, output))
