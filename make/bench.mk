@@ -3,7 +3,14 @@
 # TRACES is the folder of public traces that docs/replay.md describes. ONLY picks sections by name.
 BENCH = $(BIN)/python -m bench.replays "$(or $(TRACES),$(error set TRACES to the folder of public traces; see docs/replay.md))" $(ONLY)
 
-bench: $(READY)
+PEERS := .cache/peers
+
+$(PEERS)/.ready:
+	$(PYTHON) -m venv $(PEERS)
+	$(PEERS)/bin/pip install --quiet --disable-pip-version-check smg==1.13.0 vllm-router==0.1.17
+	touch $@
+
+bench: $(READY) $(PEERS)/.ready
 	@$(BENCH)
 
 bench-quick: $(READY)

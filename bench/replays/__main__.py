@@ -3,13 +3,13 @@ import os
 import sys
 from pathlib import Path
 
-from bench.replays import goodput, ledger
+from bench.replays import goodput, ledger, live, published, scale
 from bench.replays.contest import QUICK_BASELINES
 from bench.replays.lab import Lab
 from scorer.errors import UserError
 
-QUICK = (goodput.targets, goodput.curves, ledger.accuracy, ledger.convergence)
-FULL = (*QUICK, goodput.robustness, goodput.ablation)
+QUICK = (goodput.targets, goodput.curves, ledger.accuracy, ledger.convergence, published.published)
+FULL = (*QUICK, ledger.tuning, goodput.robustness, goodput.ablation, scale.scale, live.live)
 SECTIONS = {section.__name__: section for section in (*FULL, goodput.baselines)}
 
 
@@ -19,11 +19,12 @@ def main() -> None:
     parser.add_argument("sections", nargs="*", help=f"any of: {', '.join(SECTIONS)}")
     parser.add_argument("--quick", action="store_true", help="fewer sections, and five baselines")
     parser.add_argument("--processes", type=int, default=os.cpu_count())
+    parser.add_argument("--live-load", type=float, action="append", help="in multiples of C; repeatable")
     options = parser.parse_intermixed_args()
     if unknown := set(options.sections) - set(SECTIONS):
         parser.error(f"unknown section {unknown.pop()}; choose from {', '.join(SECTIONS)}")
     try:
-        lab = Lab(options.traces, options.processes, options.quick)
+        lab = Lab(options.traces, options.processes, options.quick, options.live_load or (0.8, 1.25))
     except UserError as error:
         sys.exit(str(error))
     if options.quick:

@@ -65,8 +65,9 @@ class Result(msgspec.Struct):
 
 
 class Lab:
-    def __init__(self, traces: Path, processes: int, quick: bool) -> None:
-        self.traces, self.quick = traces, quick
+    def __init__(self, traces: Path, processes: int, quick: bool, live_loads: Sequence[float]) -> None:
+        self.traces, self.processes, self.quick = traces, processes, quick
+        self.live_loads = live_loads
         self._map = ProcessPoolExecutor(processes).map if processes > 1 else map
         self._ours, self._theirs = (_code_digest(_SIMULATOR + more) for more in (_OURS, _BASELINES))
         self._trace_digests = {}

@@ -7,6 +7,8 @@ from bench.replays.markdown import table, verdict
 from scorer.settings import Settings
 from sim.engine.profile import Profile
 from sim.replay.setup import Feedback, Setup
+from sim.replay.tuning import tune_ledger
+from sim.replay.workers import Workers
 
 # The load, and the most wrong tokens allowed there.
 POINTS = {CONVERSATION: (2, 0.007), SYNTHETIC: (2, 0.007), CLAUDE_CODE: (40, 0.014)}
@@ -78,3 +80,27 @@ def convergence(lab: Lab) -> None:
         rows,
         note,
     )
+
+
+def tuning(lab: Lab) -> None:
+    rows = []
+    for workload, (load, _) in POINTS.items():
+        with Workers(lab.trace(workload), lab.processes) as workers:
+            found = tune_ledger(workers, Case(workload).at(load).setup, progress=lambda _: None)
+        trials = {trial.ledger_tokens: trial for trial in found.sweep}
+        size = found.recommended.ledger_tokens or 0
+        shown = (trials[2**17], found.recommended, trials[2**21])
+        rates = [f"{trial.false_hit_rate:.2%} / {trial.false_miss_rate:.2%}" for trial in shown]
+        result = f"{size:,} ({size / TRUE_TOKENS - 1:+.1%}): {verdict(abs(size / TRUE_TOKENS - 1) <= 0.1)}"
+        rows.append([workload, *rates, result])
+    columns = [
+        "Trace",
+        f"At {2**17:,} tokens",
+        "At the recommended size",
+        f"At {2**21:,} tokens",
+        "Recommended",
+    ]
+    note = (
+        f"False hits / false misses. The true size is {TRUE_TOKENS:,}; the target is to be within 10% of it."
+    )
+    table("What `tune` recommends", columns, rows, note)

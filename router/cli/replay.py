@@ -72,7 +72,7 @@ def replay(
     json: shared.Json = False,
     processes: shared.Processes = None,
 ) -> None:
-    """Play a trace through routers over simulated pods, and show how each does and how wrong its ledger is."""
+    """Play a trace through routers over simulated pods: how each does, and how wrong its ledger is."""
     given = dict(locals())
     from sim.replay.run import policies_named
     from sim.replay.summary import replay_and_summarise

@@ -23,7 +23,7 @@ class Baseline(Router):
         self.ledger = Exact(engines, trace.segments) if exact else self.own_ledger()
         self.in_flight = [0] * len(engines)
         self.prefill_tokens = [0] * len(engines)  # thought uncached, of requests with no first token yet
-        self._prefilling: dict[Job, int] = {}
+        self.prefilling: list[dict[Job, int]] = [{} for _ in engines]  # the same by request, oldest first
         self._random = Random(f"ties {setup.seed}")
         self.prepare()
 
@@ -48,11 +48,11 @@ class Baseline(Router):
         job.pod, job.predicted_tokens = pod, min(match, job.request.prompt_tokens - 1) // block * block
         self.ledger.add(job, now)
         self.in_flight[pod] += 1
-        self._prefilling[job] = job.request.prompt_tokens - match
-        self.prefill_tokens[pod] += self._prefilling[job]
+        self.prefilling[pod][job] = job.request.prompt_tokens - match
+        self.prefill_tokens[pod] += self.prefilling[pod][job]
 
     def first_token(self, job: Job, now: float) -> None:
-        self.prefill_tokens[job.pod] -= self._prefilling.pop(job)
+        self.prefill_tokens[job.pod] -= self.prefilling[job.pod].pop(job)
         self.ledger.prefilled(job)
 
     def finish(self, job: Job, now: float) -> None:

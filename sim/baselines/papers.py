@@ -18,10 +18,21 @@ class LMetric(Baseline):
         tokens = job.request.prompt_tokens
         return self.cheapest(
             [
-                (self.prefill_tokens[pod] + max(1, tokens - matches[pod])) * (self.in_flight[pod] + 1)
+                (self._queued_tokens(pod) + max(1, tokens - matches[pod])) * (self.in_flight[pod] + 1)
                 for pod in self.pods
             ]
         )
+
+    def _queued_tokens(self, pod: int) -> int:
+        tokens = self.prefill_tokens[pod]
+        # The patched engine also reports each step, so the oldest prefill counts only what is left of it.
+        oldest = next(iter(self.prefilling[pod]), None)
+        if self.exact and oldest and oldest.running:
+            done = (
+                oldest.running.computed - oldest.running.cached_tokens - self.setup.profile.max_batch_tokens
+            )
+            tokens -= min(max(0, done), self.prefilling[pod][oldest])
+        return tokens
 
 
 class Preble(Baseline):

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from sim.engine.request import EngineRequest
 from sim.traces.trace import Request
 
 
@@ -13,7 +14,9 @@ class Job:
     request: Request
     arrived_at: float
     stream: bool = True
-    block_ids: Sequence[int] = ()  # the engines'; dropped when the job ends
+    # The engine's side, which only a baseline with an exact view may read. Dropped when the job ends.
+    block_ids: Sequence[int] = ()
+    running: EngineRequest | None = None
 
     # The router's to set.
     pod: int = -1

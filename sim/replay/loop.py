@@ -70,7 +70,8 @@ class Loop:
 
     def _send(self, job: Job, pod: int, now: float) -> None:
         engine, request = self._engines[pod], job.request
-        engine.add(EngineRequest(job.block_ids, request.prompt_tokens, request.output_tokens, job), now)
+        job.running = EngineRequest(job.block_ids, request.prompt_tokens, request.output_tokens, job)
+        engine.add(job.running, now)
         self._engine_times[pod] = engine.next_event_at
 
     def _advance(self, pod: int, now: float) -> bool:
@@ -93,6 +94,6 @@ class Loop:
         return bool(events)
 
     def _end(self, job: Job, now: float) -> None:
-        job.block_ids = ()
+        job.block_ids, job.running = (), None
         self._unfinished -= 1
         self.arrivals.ended(job.number, now)

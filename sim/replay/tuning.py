@@ -18,6 +18,7 @@ from sim.traces.trace import Trace
 
 _DOUBLINGS_EACH_WAY: Final = 3
 _REFINEMENTS: Final = 4  # to steps of about 4%
+_HITS_KEPT: Final = 0.75  # of the best hit rate
 # Runs that differ by less than this share of prompt tokens count as equal.
 _NOISE: Final = 0.0005
 
@@ -53,7 +54,10 @@ def tune_ledger(workers: Workers, setup: Setup, progress: Callable[[str], None])
             progress(f"ledger of {trial.ledger_tokens or 'auto'} tokens: {trial.wrong_rate:.2%} wrong")
 
     def best_size() -> int:
-        return min(filter(None, trials), key=lambda size: (trials[size].wrong_rate, size))
+        # A tiny ledger is seldom wrong too, because it scatters requests and so leaves little to miss.
+        floor = _HITS_KEPT * max(trials[size].hit_rate for size in filter(None, trials))
+        sizes = [size for size in trials if size and trials[size].hit_rate >= floor]
+        return min(sizes, key=lambda size: (trials[size].wrong_rate, size))
 
     # The sweep is of powers of two, so the pods' own size has no head start.
     pod_tokens = max(setup.profile.cache_tokens, setup.profile.offload_tokens)

@@ -1,0 +1,132 @@
+"""Our router and the real smg and vllm-router, each over its own simulated pods, against their offline runs.
+
+They run in real time, since their intervals and time limits are in seconds, and side by side.
+"""
+
+import asyncio
+import os
+import socket
+import subprocess
+import sys
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from typing import Any
+
+import aiohttp
+import msgspec
+
+from bench.replays.contest import Contest
+from bench.replays.lab import ROOT, SYNTHETIC, TRACE_FILES, Case, Lab
+from bench.replays.markdown import table, verdict
+from bench.replays.scale import REPLAY
+from sim.pod.launch import launch_pods
+
+PEERS = ROOT / ".cache" / "peers" / "bin"
+ROUTERS = ("default", "smg", "vllm-router")
+_START_SECONDS = 120
+
+
+def live(lab: Lab) -> None:
+    rows = []
+    for load in lab.live_loads:
+        case = Case(SYNTHETIC).at(load * Contest(lab, Case(SYNTHETIC)).c)
+        offline = lab.figures(case.by(router) for router in ROUTERS)
+        for model, run in zip(offline, asyncio.run(_side_by_side(lab, case)), strict=True):
+            gap = 100 * (run["hit_rate"] - model.hit_rate)
+            rows.append(
+                [
+                    f"{load:g} C",
+                    f"`{model.policy}`",
+                    f"{run['hit_rate']:.1%} / {model.hit_rate:.1%}",
+                    f"{gap:+.1f}: {verdict(abs(gap) <= 3)}",
+                    *(
+                        f"{run[name]:.2f} / {getattr(model, name):.2f}"
+                        for name in ("goodput", "ttft_p50", "ttft_p99")
+                    ),
+                    run["refused"],
+                ]
+            )
+    columns = [
+        "Load",
+        "Router",
+        "Hit rate",
+        "Gap (≤ 3 points)",
+        "Goodput (req/s)",
+        "Median TTFT (s)",
+        "p99 TTFT (s)",
+    ]
+    table(
+        f"Live / offline, on {SYNTHETIC}",
+        [*columns, "Failed live"],
+        rows,
+        "The routers are real; the pods are simulated.",
+    )
+
+
+async def _side_by_side(lab: Lab, case: Case) -> list[dict[str, Any]]:
+    return await asyncio.gather(*(_replay_live(lab, case, router) for router in ROUTERS))
+
+
+async def _replay_live(lab: Lab, case: Case, router: str) -> dict[str, Any]:
+    block_size = str(lab.trace(case.workload).block_tokens)
+    async with (
+        launch_pods(case.setup.pods, "--block-size", block_size) as pods,
+        _serving(router, pods) as url,
+    ):
+        trace = str(lab.traces / TRACE_FILES[case.workload])
+        async with _running(
+            *REPLAY, trace, "--speed", str(case.setup.speed), "--url", url, stdout=subprocess.PIPE
+        ) as client:
+            output, _ = await client.communicate()
+    return msgspec.json.decode(output)["runs"][0]
+
+
+@asynccontextmanager
+async def _serving(router: str, pods: list[str]) -> AsyncIterator[str]:
+    with socket.create_server(("127.0.0.1", 0)) as one, socket.create_server(("127.0.0.1", 0)) as other:
+        port, side_port = (str(listener.getsockname()[1]) for listener in (one, other))
+    peer = ["--policy", "cache_aware", "--log-level", "error", "--worker-urls", *pods]
+    peer += ["--prometheus-host", "127.0.0.1", "--prometheus-port", side_port]
+    command = {
+        "default": [
+            sys.executable,
+            "-m",
+            "router",
+            "serve",
+            "--endpoint",
+            ",".join(pods),
+            "--admin-port",
+            side_port,
+        ],
+        "smg": [f"{PEERS}/smg", "launch", "--disable-tokenizer-autoload", *peer],
+        "vllm-router": [f"{PEERS}/vllm-router", *peer],
+    }[router]
+    with (ROOT / ".cache" / "bench" / f"{router}.log").open("wb") as log:
+        async with _running(*command, "--host", "127.0.0.1", "--port", port, stdout=log, stderr=log):
+            await _until_serving(f"http://127.0.0.1:{port}")
+            yield f"http://127.0.0.1:{port}"
+
+
+@asynccontextmanager
+async def _running(*command: str, **streams: Any) -> AsyncIterator[asyncio.subprocess.Process]:
+    process = await asyncio.create_subprocess_exec(
+        *command, env=os.environ | {"HF_HUB_OFFLINE": "1"}, **streams
+    )
+    try:
+        yield process
+    finally:
+        with suppress(ProcessLookupError):
+            process.kill()
+        await process.wait()
+
+
+async def _until_serving(url: str) -> None:
+    async with asyncio.timeout(_START_SECONDS), aiohttp.ClientSession(raise_for_status=True) as session:
+        while True:
+            with suppress(aiohttp.ClientError):
+                async with session.post(
+                    f"{url}/v1/completions", json={"model": "m", "prompt": "a", "max_tokens": 1}
+                ):
+                    break
+            await asyncio.sleep(0.5)
+    await asyncio.sleep(5)  # for the other pods to be registered too
