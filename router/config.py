@@ -23,6 +23,7 @@ class Config:
     probe_api_key: str | None = field(default=None, repr=False)
     probe_interval: float = 1.0
     connect_timeout: float = 3.0
+    client_timeout: float = 75.0
     idle_timeout: float = 300.0
     reply_timeout: float = 3600.0
     drain_delay: float = 5.0

@@ -33,6 +33,8 @@ class Core:
         self.readiness: list[Callable[[], str | None]] = []
         """Each gives a reason why the router should not be sent traffic yet, or None."""
         self.unready: Callable[[], str | None] = lambda: "starting"
+        self.closers: list[Callable[[], None]] = []
+        """Each is called once in a shutdown, when new requests are no longer taken."""
         self.greeters: list[Callable[[Exchange, Mapping[str, str]], None]] = []
         """Each is shown every request and its headers on arrival."""
         self.metrics = Metrics(self)

@@ -33,6 +33,11 @@ class Dispatcher:
             self._placed(ticket)
         return placed
 
+    def adopt(self, ticket: Ticket, engine: Engine) -> None:
+        """Record a placement that a gateway made in place of the scheduler's."""
+        self.scheduler.adopt(ticket, engine, monotonic())
+        self._placed(ticket)
+
     async def wait(self, ticket: Ticket) -> None:
         waiter = self._waiters[ticket] = asyncio.get_running_loop().create_future()
         try:

@@ -94,6 +94,7 @@ class Exchange:
             except NoEngine:
                 if tried or not self.core.pool.lacks(self.prompt.model):
                     raise
+            self.release(refused=True)
             await self.core.pool.refresh_models()
             return await self._place(only, tried)
         except LineFull:
@@ -104,6 +105,20 @@ class Exchange:
                 message = f"The model `{(self.prompt.model or '')[:256]}` does not exist."
                 raise Refusal(404, "unknown_model", message) from None
             raise Refusal(503, "no_pod", "No pod is ready for this request.", _RETRY_SOON) from None
+
+    def moved(self, engine: Engine) -> None:
+        """A gateway sent the request to another engine than the one chosen."""
+        self.release(refused=True)
+        self.tickets.append(self._ticket(None, ()))
+        self.core.dispatcher.adopt(self.tickets[-1], engine)
+        self.pod = self.core.pool.owners[engine]
+
+    @property
+    def misdirected(self) -> bool:
+        """Whether the pod lacks a stored response that another replica has since said is elsewhere."""
+        if self.status != 404:
+            return False
+        return any(self.core.pool.owners[e] is not self.pod for e in self._maker(self.core.scheduler.engines))
 
     def pod_headers(self) -> dict[str, str]:
         """What to add to the request on its way to the pod."""
@@ -124,14 +139,11 @@ class Exchange:
     def answered(self, status: int, content_type: str) -> None:
         """The pod has sent its headers."""
         assert self.pod is not None
-        self.status = status
         if status < 300:
+            self.status = status
             self.reply = Reply(self.route.api, content_type.startswith("text/event-stream"))
-        elif status in (429, 503):
-            self.pod.busy()
-        # A request that fails wherever it goes is itself at fault, so only its first pod is blamed.
-        elif status >= 500 and len(self.tickets) == 1:
-            self.pod.failed(f"status {status}")
+        else:
+            self._judge(self.pod, status)
 
     def committed(self) -> None:
         """There will be no retry, so the body can go."""
@@ -149,17 +161,19 @@ class Exchange:
         ticket = self.tickets[-1]
         if reply.feed(chunk):
             self.core.dispatcher.first_token(ticket)
+        if reply.failed and self.pod:
+            self._judge(self.pod, reply.error_status)
         if reply.id and ticket.engine:
             self.core.stored_responses[reply.id] = ticket.engine.name
 
     def completed(self) -> None:
         """The pod's whole reply has been seen."""
-        if self.pod and self.reply and not self.reply.failed:
+        if self.pod and self.reply and not self.reply.failed and not self.reply.ended_in_error:
             self.outcome = "ok"
             self.pod.succeeded()
         else:
             self.outcome = "rejected" if 300 <= self.status < 500 else "pod_error"
-        self.release(refused=self.outcome != "ok")
+        self.release(refused=self.status >= 300 or self.reply is None)
 
     def release(self, refused: bool) -> None:
         """End the current attempt, if there is one."""
@@ -184,16 +198,25 @@ class Exchange:
         for observer in self.core.observers:
             observer(self)
 
-    async def _place(self, only: Collection[Engine] | None, tried: Collection[Engine]) -> Pod:
-        began = perf_counter()
-        core, prompt = self.core, self.prompt
-        self.status, self.reply, self.pod = 0, None, None
-        if maker := prompt.previous_response_id and core.stored_responses.get(prompt.previous_response_id):
-            # If its pod has left the pool the response is gone, and any pod will say so.
-            only = [engine for engine in core.scheduler.engines if engine.name == maker] or only
-        ticket = Ticket(
+    def _judge(self, pod: Pod, status: int) -> None:
+        self.status = status
+        if status in (429, 503):
+            pod.busy()
+        # A request that fails wherever it goes is itself at fault, so only its first pod is blamed.
+        elif status >= 500 and len(self.tickets) == 1:
+            pod.failed(f"status {status}")
+
+    def _maker(self, among: Collection[Engine]) -> list[Engine]:
+        """The engine that made the stored response which this request names."""
+        stored = self.prompt.previous_response_id
+        name = stored and self.core.stored_responses.get(stored)
+        return [engine for engine in among if engine.name == name] if name else []
+
+    def _ticket(self, only: Collection[Engine] | None, tried: Collection[Engine]) -> Ticket:
+        prompt = self.prompt
+        return Ticket(
             prompt.chain,
-            None if not prompt.readable and core.pool.lacks(prompt.model) else prompt.model,
+            None if not prompt.readable and self.core.pool.lacks(prompt.model) else prompt.model,
             prompt.stream,
             prompt.max_tokens if self.route.api is not Api.OTHER else 1,
             self._held_bytes,
@@ -202,6 +225,15 @@ class Exchange:
             tried,
             self.tickets[0].submitted_at if self.tickets else math.inf,
         )
+
+    async def _place(self, only: Collection[Engine] | None, tried: Collection[Engine]) -> Pod:
+        began = perf_counter()
+        core = self.core
+        self.status, self.reply, self.pod = 0, None, None
+        if self.prompt.previous_response_id:
+            # If its pod has left the pool the response is gone, and any pod will say so.
+            only = self._maker(core.scheduler.engines if only is None else only) or only
+        ticket = self._ticket(only, tried)
         placed = core.dispatcher.submit(ticket)
         self.tickets.append(ticket)
         self.decision_seconds += perf_counter() - began

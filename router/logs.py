@@ -5,6 +5,7 @@ import traceback
 from datetime import UTC, datetime
 
 import msgspec
+from aiohttp.http import HttpProcessingError
 
 _logger = logging.getLogger("prefix_router")
 
@@ -32,8 +33,14 @@ class _JsonLines(logging.Formatter):
         return msgspec.json.encode(line, enc_hook=str).decode()
 
 
+def _is_ours_to_fix(record: logging.LogRecord) -> bool:
+    """aiohttp logs a traceback for every request that is not HTTP."""
+    return not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError))
+
+
 def start_logging() -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(_JsonLines())
+    handler.addFilter(_is_ours_to_fix)
     logging.basicConfig(level=logging.WARNING, handlers=[handler])
     _logger.setLevel(logging.INFO)

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 PREFIX: Final = "prefix_router_"
 OUTCOMES: Final = (
     *("ok", "rejected", "pod_error", "timeout", "client_left"),
-    *("no_pod", "unknown_model", "unknown_route", "too_large", "buffer_full", "line_full"),
+    *("no_pod", "unknown_model", "unknown_route", "too_large", "buffer_full", "line_full", "quarantined"),
 )
 _SCORE_PARTS: Final = ("queue", "prefill", "decode", "eviction")
 _LATENCIES: Final = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 45, 90, 180, 600)

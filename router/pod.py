@@ -1,6 +1,7 @@
 """One vLLM server: its engines, its models, and whether it should be sent requests."""
 
 import asyncio
+import math
 from collections.abc import Container, Iterable
 from time import monotonic
 from typing import Final
@@ -23,11 +24,17 @@ class Pod:
         self.url = url
         self.base = str(url).rstrip("/")
         self.name = f"{url.host_subcomponent}:{url.port}{url.raw_path.rstrip('/')}"
+        self.authority = (url.host_port_subcomponent or "").encode()
+        self.path_prefix = url.raw_path.rstrip("/").encode()
         self.incarnation = ""
         """Changes when the server at this address is a new process, if discovery can tell."""
         self.engines: dict[int, Engine] = {}
         """By data-parallel rank."""
         self.healthy = False
+        self.stuck_at = math.inf
+        """Since when it has accepted connections and yet failed its health checks."""
+        self.attempts = 0
+        """Requests that the proxy has open on it."""
         self.wanted = True
         """Whether discovery lists it as ready."""
         self.models: frozenset[str] | None = None
@@ -71,7 +78,9 @@ class Pod:
         self._serves = models
         self.publish()
 
-    def set_healthy(self, healthy: bool, reason: str = "") -> None:
+    def set_healthy(self, healthy: bool, reason: str = "", refused: bool = False) -> None:
+        # A server that refuses connections may be finishing its requests before it exits.
+        self.stuck_at = math.inf if healthy or refused else min(self.stuck_at, monotonic())
         if healthy != self.healthy:
             self.healthy = healthy
             log("pod is up", pod=self.name) if healthy else warn("pod is down", pod=self.name, reason=reason)

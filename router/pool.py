@@ -13,7 +13,7 @@ from router.config import Config
 from router.dispatch import Dispatcher
 from router.logs import log
 from router.pod import Pod
-from router.probes import Prober
+from router.probes import Prober, new_session
 from scorer.engine import Engine
 
 # However many unknown names clients send, pods are asked for their models no faster than this.
@@ -42,10 +42,13 @@ class Pool:
     def __init__(self, config: Config, dispatcher: Dispatcher) -> None:
         self.pods: dict[URL, Pod] = {}
         self.owners: dict[Engine, Pod] = {}
+        self.keyless_session = new_session(config)
+        """For asking a pod something on a client's behalf."""
         self._dispatcher = dispatcher
         self._prober = Prober(config, lambda: len(self.pods), self._assign_models)
         self._watches: dict[Pod, tuple[asyncio.Task[None], asyncio.Event]] = {}
         self._looks: list[asyncio.Task[None]] = []
+        self._rechecks: dict[Pod, asyncio.Task[None]] = {}
         self._next_look_at = -math.inf
 
     @property
@@ -92,6 +95,13 @@ class Pool:
         if pending := [look for look in self._looks if not look.done()]:
             await asyncio.wait(pending, timeout=1.0)
 
+    async def recheck(self, pod: Pod) -> None:
+        """Check a pod's health now, and wait briefly for the result."""
+        if pod not in self._rechecks:
+            self._rechecks[pod] = asyncio.create_task(self._prober.check_health(pod))
+            self._rechecks[pod].add_done_callback(lambda _: self._rechecks.pop(pod))
+        await asyncio.wait([self._rechecks[pod]], timeout=1.0)
+
     def lacks(self, model: str | None) -> bool:
         """Whether the pool is up and no pod in it, ready or not, serves this model."""
         pods = self.pods.values()
@@ -103,11 +113,12 @@ class Pool:
         )
 
     async def close(self) -> None:
-        tasks = [task for task, _ in self._watches.values()] + self._looks
+        tasks = [task for task, _ in self._watches.values()] + self._looks + list(self._rechecks.values())
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
         await self._prober.close()
+        await self.keyless_session.close()
 
     def _assign_models(self) -> None:
         """A pod that will not list its models still names its base model in its metrics."""

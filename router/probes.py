@@ -1,6 +1,7 @@
 """The router's own questions to a pod: its health, its metrics and its models."""
 
 import asyncio
+import errno
 import random
 from collections.abc import Awaitable, Callable, Mapping
 from time import monotonic
@@ -13,7 +14,7 @@ from router.config import MIB, Config
 from router.logs import warn
 from router.pod import Pod
 from router.scrape import read_page
-from router.upstream import new_session
+from router.upstream import KEEPALIVE_SECONDS
 
 TIMEOUT_SECONDS: Final = 5.0
 _LARGEST_PAGE: Final = 16 * MIB
@@ -25,6 +26,17 @@ FAILURES: Final = (aiohttp.ClientError, OSError, ValueError, RecursionError)
 
 class ModelList(msgspec.Struct):
     data: list[dict[str, object]]
+
+
+def new_session(config: Config, headers: Mapping[str, str] | None = None) -> aiohttp.ClientSession:
+    return aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=KEEPALIVE_SECONDS),
+        timeout=aiohttp.ClientTimeout(total=None, sock_connect=config.connect_timeout),
+        cookie_jar=aiohttp.DummyCookieJar(),
+        headers=headers,
+        skip_auto_headers=("Accept-Encoding",),
+        auto_decompress=False,
+    )
 
 
 async def fetch(
@@ -58,11 +70,11 @@ class Prober:
 
     async def watch(self, pod: Pod, met: asyncio.Event) -> None:
         """Probe until cancelled. `met` is set once the first look is over."""
-        await self._check_health(pod)
+        await self.check_health(pod)
         met.set()
         async with asyncio.TaskGroup() as group:
             group.create_task(
-                self._repeat(self._check_health, pod, lambda: _HEALTH_INTERVALS if pod.healthy else 1)
+                self._repeat(self.check_health, pod, lambda: _HEALTH_INTERVALS if pod.healthy else 1)
             )
             group.create_task(self._repeat(self.list_models, pod, lambda: _MODELS_INTERVALS))
             group.create_task(self._repeat(self._scrape_if_due, pod, lambda: 1))
@@ -85,17 +97,19 @@ class Prober:
     ) -> None:
         while True:
             await asyncio.sleep(self._interval * intervals() * random.uniform(0.9, 1.1))
-            if pod.healthy or probe == self._check_health:
+            if pod.healthy or probe == self.check_health:
                 await probe(pod)
 
-    async def _check_health(self, pod: Pod) -> None:
+    async def check_health(self, pod: Pod) -> None:
         # A second try at once keeps one lost packet from taking a pod out.
         for _ in range(2):
+            refused = False
             try:
                 status, _ = await fetch(self._session, pod, "health")
                 reason = f"status {status}" if status >= 500 else ""
             except FAILURES as error:
                 reason = type(error).__name__
+                refused = isinstance(error, OSError) and error.errno == errno.ECONNREFUSED
             if not reason:
                 break
         if not reason and not pod.healthy:
@@ -106,7 +120,7 @@ class Prober:
             finally:
                 for look in looks:
                     look.cancel()
-        pod.set_healthy(not reason, reason)
+        pod.set_healthy(not reason, reason, refused)
 
     async def _scrape_if_due(self, pod: Pod) -> None:
         idle_interval = self._interval * self._pool_size() / _IDLE_SCRAPES_PER_INTERVAL

@@ -1,50 +1,33 @@
-"""The HTTP front. Bodies pass byte for byte, and a reply is read no faster than its client takes it.
+"""The HTTP front: reads a request, and tries pods until one answers or the retries run out."""
 
-The reply's headers are held back until its first body byte, since until then it can still be retried.
-"""
-
-import asyncio
-from collections.abc import Mapping
+import errno
+import math
+from time import monotonic
 from typing import Final
 
-import aiohttp
-import msgspec
 from aiohttp import web
-from aiohttp.http import HttpProcessingError
-from multidict import CIMultiDict
-from yarl import URL
+from aiohttp.http import HttpProcessingError, RawRequestMessage
 
-from router.config import MIB
+from router.attempt import CLOSE, Attempt
 from router.core import Core
 from router.errors import Refusal
 from router.exchange import Exchange
+from router.models import list_models
 from router.pod import Pod
-from router.probes import FAILURES, ModelList, fetch
-from router.routes import MODELS_PATH, route_of, steers
-from router.upstream import new_session
-from router.watchdog import Watch, Watchdog
+from router.retries import MOST_RETRIES, Budget, Quarantine
+from router.routes import MODELS_PATH, route_of
+from router.upstream import Links
+from router.watchdog import Watchdog
 from scorer.engine import Engine
 
-MOST_RETRIES: Final = 2
-# Retries may add a fifth to the pool's load, with a reserve for the requests open on a pod that dies.
-_RETRIES_PER_REQUEST: Final = 0.2
-_RETRY_RESERVE: Final = 200.0
-_RETRIED_STATUSES: Final = frozenset({429, 500, 502, 503, 504})
-_UPLOAD_IDLE_SECONDS: Final = 60.0
-_WHOLE_REPLY_BYTES: Final = MIB
-_OWN_HEADERS: Final = frozenset(
-    {"connection", "keep-alive", "proxy-authenticate", "proxy-authorization", "proxy-connection", "te"}
-    | {"trailer", "transfer-encoding", "upgrade", "host", "expect", "content-length", "x-request-id"}
-)
-_POD_FAULTS: Final = (aiohttp.ClientError, HttpProcessingError, OSError)
+_UPLOAD_STEP: Final = 65_536
+"""An upload must advance this far in each --client-timeout, so that a trickle cannot hold memory for ever."""
 
 
 class _Retry(Exception):
-    """This attempt failed before the client saw any of it. `last_word` is the reply if none follows."""
+    """An attempt failed before the client saw any of it. `last_word` is the reply if none follows."""
 
-    def __init__(
-        self, last_word: web.Response | Refusal, *, reached: bool = True, stale: bool = False
-    ) -> None:
+    def __init__(self, last_word: Attempt | Refusal, *, reached: bool = True, stale: bool = False) -> None:
         self.last_word, self.reached, self.stale = last_word, reached, stale
 
 
@@ -53,74 +36,90 @@ class Proxy:
         self._core = core
         self._config = core.config
         self._watchdog = watchdog
-        self._session = new_session(core.config)
-        # Retries get new connections, in case a dropped idle one is why the first attempt failed.
-        self._retry_session = new_session(core.config, reuse=False)
-        self._retry_budget = _RETRY_RESERVE
+        self._links = Links(core.config.connect_timeout)
+        self._budget = Budget()
+        self._quarantine = Quarantine()
+        watchdog.chores.append(self._links.sweep)
 
-    async def close(self) -> None:
-        await self._session.close()
-        await self._retry_session.close()
+    def close(self) -> None:
+        self._links.sweep(math.inf)
 
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
-        path = request.raw_path.partition("?")[0]
+        # The only way to the request line and the headers as they were sent.
+        message: RawRequestMessage = request._message
+        path = message.path.partition("?")[0]
         if path == "/health":
             return web.Response(status=200 if self._core.pool.ready and not self._core.draining else 503)
-        exchange = Exchange(self._core, request.headers)
-        response: web.StreamResponse
+        exchange = Exchange(self._core, message.headers)
         try:
-            route = route_of(request.method, path)
+            route = route_of(message.method, path)
             if path == MODELS_PATH:
-                response = await self._list_models(request, exchange)
+                status, body = await list_models(self._core, exchange, message.headers)
+                headers = exchange.client_headers()
+                return web.Response(
+                    status=status, body=body, content_type="application/json", headers=headers
+                )
+            if request.content.is_eof():
+                exchange.receive(request.content.read_nowait())
             else:
                 await self._receive(request, exchange)
-                exchange.read(route)
-                response = await self._forward(request, exchange)
-            if not response.prepared:
-                # Written here, so that a client that never reads is watched too.
+            exchange.read(route)
+            response = await self._forward(request, message, exchange)
+            if request.protocol.writing_paused:
                 with self._watchdog.watch(self._config.idle_timeout):
-                    await self._prepare(request, response)
-                    await response.write_eof()
+                    await request.writer.drain()
+            return response
         except Refusal as refusal:
             exchange.outcome = refusal.outcome
             headers = refusal.headers | exchange.client_headers()
-            response = web.Response(status=refusal.status, body=refusal.body(path), headers=headers)
+            return web.Response(status=refusal.status, body=refusal.body(path), headers=headers)
         except OSError:
-            response = _break_off(request)
+            if transport := request.transport:
+                transport.abort()
+            return CLOSE
         finally:
             exchange.close()
-        return response
 
     async def _receive(self, request: web.BaseRequest, exchange: Exchange) -> None:
-        content = request.content
-        if content.is_eof():
-            exchange.receive(content.read_nowait())
-            return
         exchange.expect(request.content_length or 0)
         if request.headers.get("Expect", "").lower() == "100-continue" and request.transport:
             request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+        content = request.content
         try:
-            with self._watchdog.watch(min(_UPLOAD_IDLE_SECONDS, self._config.idle_timeout)) as watch:
-                while chunk := await content.readany():
-                    exchange.receive(chunk)
-                    watch.progress += 1
+            with self._watchdog.watch(self._config.client_timeout) as watch:
+                while not content.at_eof():
+                    exchange.receive(await content.readany())
+                    watch.progress = content.total_bytes // _UPLOAD_STEP
         except TimeoutError:
-            raise Refusal(408, "timeout", "The request body stopped arriving.") from None
+            raise Refusal(408, "timeout", "The request body stopped arriving (--client-timeout).") from None
         except (HttpProcessingError, web.RequestPayloadError):
             raise Refusal(400, "rejected", "The request body's framing is broken.") from None
 
-    async def _forward(self, request: web.BaseRequest, exchange: Exchange) -> web.StreamResponse:
-        self._retry_budget = min(self._retry_budget + _RETRIES_PER_REQUEST, _RETRY_RESERVE)
+    async def _forward(
+        self, request: web.BaseRequest, message: RawRequestMessage, exchange: Exchange
+    ) -> web.StreamResponse:
+        self._budget.earn()
+        digest = self._quarantine.check(exchange.body)
         tried: list[Engine] = []
         pod = await exchange.place()
         retries = 0
         while True:
+            sent_at = monotonic()
             try:
-                return await self._attempt(request, exchange, pod, retries)
+                response = await self._attempt(request, message, exchange, pod, retries)
+                if digest is not None and exchange.outcome == "ok":
+                    self._quarantine.succeeded(digest)
+                return response
             except _Retry as retry:
-                exchange.release(refused=True)
                 last_word, reached, stale = retry.last_word, retry.reached, retry.stale
-            if retries == MOST_RETRIES or (reached and self._retry_budget < 1):
+            exchange.release(refused=True)
+            if reached and exchange.status not in (404, 429, 503):
+                await self._core.pool.recheck(pod)
+                if not pod.healthy:
+                    self._quarantine.pod_died(pod, exchange.body, sent_at, exchange.id)
+                    digest = self._quarantine.check(exchange.body)
+            # Moving requests off a pod that is gone adds nothing to the pool's load.
+            if retries == MOST_RETRIES or (reached and pod.healthy and not self._budget.spend()):
                 break
             tried += () if stale else pod.engines.values()
             try:
@@ -128,167 +127,64 @@ class Proxy:
             except Refusal:
                 break
             retries += 1
-            self._retry_budget -= reached
         if isinstance(last_word, Refusal):
             raise last_word
         exchange.outcome = "pod_error"
-        return last_word
+        last_word.write_held()
+        return last_word.response
 
     async def _attempt(
-        self, request: web.BaseRequest, exchange: Exchange, pod: Pod, retries: int
+        self, request: web.BaseRequest, message: RawRequestMessage, exchange: Exchange, pod: Pod, retries: int
     ) -> web.StreamResponse:
-        headers = _passed_on(request.headers)
-        headers.update(exchange.pod_headers())
-        patience = self._config.idle_timeout if exchange.prompt.stream else self._config.reply_timeout
-        upstream = None
+        pod.attempts += 1
         try:
-            with self._watchdog.watch(patience, pod) as watch:
-                upstream = await (self._retry_session if retries else self._session).request(
-                    request.method,
-                    URL(pod.base + request.raw_path, encoded=True),
-                    headers=headers,
-                    data=exchange.body or None,
-                    allow_redirects=False,
-                )
-                exchange.answered(upstream.status, upstream.headers.get("Content-Type", ""))
-                if (upstream.content_length or _WHOLE_REPLY_BYTES) < _WHOLE_REPLY_BYTES:
-                    return self._whole(exchange, upstream, await upstream.content.read())
-                first = await upstream.content.readany()
-                if upstream.status in _RETRIED_STATUSES:
-                    return self._whole(exchange, upstream, first + await _rest_of(upstream))
-                return await self._relay(request, exchange, upstream, first, watch)
-        except _POD_FAULTS as error:
-            if exchange.relaying:
-                return self._broke_mid_reply(request, exchange, pod, error)
-            raise self._failed(exchange, pod, error, retries, answered=upstream is not None) from None
+            try:
+                # A retry gets a new connection, in case a dropped idle one is why the last attempt failed.
+                link = (None if retries else self._links.reuse(pod)) or await self._links.connect(pod)
+            except OSError as error:
+                raise _unreachable(pod, error) from None
+            reused = link.used
+            patience = self._config.idle_timeout if exchange.prompt.stream else self._config.reply_timeout
+            watch = self._watchdog.watch(patience, pod)
+            attempt = Attempt(request, exchange, link, watch)
+            try:
+                with watch:
+                    if not await attempt.run(pod, message):
+                        raise _Retry(attempt)
+            except OSError as error:
+                if not exchange.relaying:
+                    raise _unanswered(exchange, pod, error, stale=reused and not attempt.head) from None
+                _blame_for_broken_reply(request, exchange, pod, error)
+                attempt.break_off()
+                return CLOSE
         finally:
-            # A reply read to its end has already given its connection back; this drops any other.
-            if upstream:
-                upstream.close()
-
-    def _whole(self, exchange: Exchange, upstream: aiohttp.ClientResponse, body: bytes) -> web.Response:
-        response = web.Response(status=upstream.status, body=body, headers=_reply_headers(exchange, upstream))
-        if upstream.status in _RETRIED_STATUSES:
-            raise _Retry(response)
-        exchange.feed(body)
-        exchange.completed()
-        return response
-
-    async def _relay(
-        self,
-        request: web.BaseRequest,
-        exchange: Exchange,
-        upstream: aiohttp.ClientResponse,
-        chunk: bytes,
-        watch: Watch,
-    ) -> web.StreamResponse:
-        exchange.committed()
-        exchange.relaying = True
-        watch.patience = self._config.idle_timeout
-        response = web.StreamResponse(status=upstream.status, headers=_reply_headers(exchange, upstream))
-        response.content_length = upstream.content_length
-        await self._prepare(request, response)
-        content = upstream.content
-        while chunk:
-            exchange.feed(chunk)
-            watch.progress += 1
-            if content.at_eof():
-                break
-            await response.write(chunk)
-            chunk = await content.readany()
-        # Released before the client can see the end, so that its next turn finds the ledger up to date.
-        exchange.completed()
-        await response.write_eof(chunk)
-        return response
-
-    async def _prepare(self, request: web.BaseRequest, response: web.StreamResponse) -> None:
-        if self._core.draining:
-            response.force_close()
-        await response.prepare(request)
-
-    def _failed(
-        self, exchange: Exchange, pod: Pod, error: Exception, retries: int, answered: bool
-    ) -> Exception:
-        reason = type(error).__name__
-        failure = Refusal(502, "pod_error", "The pod failed before it answered.")
-        if isinstance(error, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError):
-            pod.failed(reason)
-            return _Retry(failure, reached=False)
-        if isinstance(error, TimeoutError):
-            pod.failed(reason)
-            setting = "--idle-timeout" if exchange.prompt.stream else "--reply-timeout"
-            failure = Refusal(504, "timeout", f"The pod did not answer in time ({setting}).")
-            return failure if pod.healthy else _Retry(failure)
-        # The pod may just have closed an idle connection. If not, a new one will fail too.
-        stale = not retries and not answered and isinstance(error, aiohttp.ClientConnectionError)
-        if not stale:
-            pod.failed(reason)
-        return _Retry(failure, stale=stale)
-
-    def _broke_mid_reply(
-        self, request: web.BaseRequest, exchange: Exchange, pod: Pod, error: Exception
-    ) -> web.StreamResponse:
-        transport = request.transport
-        if transport and not transport.is_closing():
-            exchange.outcome = "timeout" if isinstance(error, TimeoutError) else "pod_error"
-            if not transport.get_write_buffer_size():
-                pod.failed(type(error).__name__)
-        return _break_off(request)
-
-    async def _list_models(self, request: web.BaseRequest, exchange: Exchange) -> web.Response:
-        """Pods are asked with the client's own credentials, one pod for each distinct list."""
-        await self._core.pool.refresh_models()
-        pods = {pod.models or pod: pod for pod in sorted(self._core.pool.ready, key=lambda p: not p.ejected)}
-        headers = _passed_on(request.headers)
-        headers.popall("Accept-Encoding", None)
-        asked = (fetch(self._session, pod, "v1/models", headers) for pod in pods.values())
-        models: dict[str, object] = {}
-        status, body = 0, b""
-        for answer in await asyncio.gather(*asked, return_exceptions=True):
-            if isinstance(answer, tuple):
-                try:
-                    listed = msgspec.json.decode(answer[1], type=ModelList).data
-                    models = {str(model.get("id")): model for model in listed} | models
-                except FAILURES:
-                    status, body = answer if answer[0] >= 400 else (status, body)
-        if models:
-            status, body = 200, msgspec.json.encode({"object": "list", "data": list(models.values())})
-        elif not status:
-            raise Refusal(503, "no_pod", "No pod is ready to list its models.")
-        exchange.outcome = "ok" if models else "rejected"
-        return web.Response(
-            status=status, body=body, content_type="application/json", headers=exchange.client_headers()
-        )
+            pod.attempts -= 1
+        return attempt.response
 
 
-def _passed_on(headers: Mapping[str, str]) -> CIMultiDict[str]:
-    kept = CIMultiDict(
-        [
-            (name, value)
-            for name, value in headers.items()
-            if (lower := name.lower()) not in _OWN_HEADERS and not steers(lower)
-        ]
-    )
-    for name in headers.get("Connection", "").split(","):
-        kept.popall(name.strip(), None)
-    return kept
+def _unreachable(pod: Pod, error: OSError) -> Exception:
+    if error.errno in (errno.EMFILE, errno.ENFILE):
+        return Refusal(503, "no_pod", "The router is out of file descriptors.", {"Retry-After": "1"})
+    pod.failed(type(error).__name__)
+    return _Retry(Refusal(502, "pod_error", "The pod could not be reached."), reached=False)
 
 
-def _reply_headers(exchange: Exchange, upstream: aiohttp.ClientResponse) -> CIMultiDict[str]:
-    headers = _passed_on(upstream.headers)
-    headers.update(exchange.client_headers())
-    return headers
+def _unanswered(exchange: Exchange, pod: Pod, error: OSError, stale: bool) -> Exception:
+    if isinstance(error, TimeoutError):
+        pod.failed("timeout")
+        setting = "--idle-timeout" if exchange.prompt.stream else "--reply-timeout"
+        failure = Refusal(504, "timeout", f"The pod did not answer in time ({setting}).")
+        return failure if pod.healthy else _Retry(failure)
+    # The pod may just have closed an idle connection. If not, a new one will fail too.
+    if not stale:
+        pod.failed("broken reply")
+    return _Retry(Refusal(502, "pod_error", "The pod failed before it answered."), stale=stale)
 
 
-async def _rest_of(upstream: aiohttp.ClientResponse) -> bytes:
-    rest = b""
-    while len(rest) < _WHOLE_REPLY_BYTES and (chunk := await upstream.content.readany()):
-        rest += chunk
-    return rest
-
-
-def _break_off(request: web.BaseRequest) -> web.StreamResponse:
-    """Drop the connection, so that the client cannot take a part of the reply for the whole."""
-    if transport := request.transport:
-        transport.abort()
-    return web.Response()
+def _blame_for_broken_reply(request: web.BaseRequest, exchange: Exchange, pod: Pod, error: OSError) -> None:
+    if not request.transport or request.transport.is_closing():
+        return
+    timed_out = isinstance(error, TimeoutError)
+    exchange.outcome = "timeout" if timed_out else "pod_error"
+    if not request.protocol.writing_paused:
+        pod.failed("timeout" if timed_out else "broken reply")

@@ -12,16 +12,18 @@ _COUNT: Final = re.compile(rb'"([a-z_]+_tokens)": ?(\d{1,9})[,} \n]')
 _RESPONSE_ID: Final = re.compile(rb'"id": ?"([A-Za-z0-9_-]{1,200})"')
 # These come before the prefill, so they say nothing about it.
 _RESPONSES_OUTPUT: Final = re.compile(rb"response\.(?:output_|reasoning|completed|incomplete|failed)")
+_ERROR_EVENTS: Final = (b'data: {"error"', b"event: error")
+_ERROR_CODE: Final = re.compile(rb'"code": ?([45]\d\d)\b')
 _LAST_EVENTS: Final = (b"data: [DONE]\n\n", b'"message_stop"}\n\n', b'"response.completed"}\n\n')
 
 
 class Reply:
-    __slots__ = ("api", "events", "failed", "id", "started", "streamed", "tail")
+    __slots__ = ("api", "error_status", "events", "id", "started", "streamed", "tail")
 
     def __init__(self, api: Api, streamed: bool) -> None:
         self.api, self.streamed = api, streamed
         self.started = False
-        self.failed = False
+        self.error_status = 0
         """vLLM reports an error that comes after the headers as the first event of a 200."""
         self.id: str | None = None
         self.events = 0
@@ -39,8 +41,23 @@ class Reply:
             if self.streamed and not _RESPONSES_OUTPUT.search(tail):
                 return False
         self.started = True
-        self.failed = tail.startswith((b'data: {"error"', b"event: error"))
-        return self.streamed and not self.failed
+        if tail.startswith(_ERROR_EVENTS):
+            code = _ERROR_CODE.search(tail)
+            self.error_status = int(code[1]) if code else 500
+            return False
+        return self.streamed
+
+    @property
+    def failed(self) -> bool:
+        return self.error_status != 0
+
+    @property
+    def ended_in_error(self) -> bool:
+        """An engine that dies under a stream leaves its server to end it with an error event."""
+        if not self.streamed:
+            return False
+        events = self.tail[-_TAIL_BYTES:].rsplit(b"\n\n", 3)[-3:]
+        return any(event.startswith(_ERROR_EVENTS) for event in events)
 
     @property
     def ended(self) -> bool:

@@ -12,6 +12,7 @@ from router.errors import Refusal
 from scorer.prompt import Api
 
 MODELS_PATH: Final = "/v1/models"
+STEERING_HEADERS: Final = ("x-data-parallel-", "x-gateway-", "x-llm-d-", "x-prefix-router-", "x-prefiller-")
 
 
 class Route(Struct, frozen=True):
@@ -53,6 +54,4 @@ def route_of(method: str, path: str) -> Route:
 
 def steers(header: str) -> bool:
     """Whether a lower-case header name could choose a pod or a rank, which a client may not do."""
-    return header.startswith(
-        ("x-data-parallel-", "x-gateway-", "x-llm-d-", "x-prefix-router-", "x-prefiller-")
-    )
+    return header.startswith(STEERING_HEADERS)

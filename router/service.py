@@ -7,6 +7,7 @@ import importlib
 import os
 import resource
 import signal
+import socket
 from collections.abc import AsyncIterator, Coroutine
 from time import monotonic
 from typing import Final
@@ -60,9 +61,14 @@ class Service:
         log("draining", open_requests=len(self.core.open))
         await asyncio.sleep(delay)
         await self._sites[-1].stop()
+        for closer in self.core.closers:
+            closer()
         deadline = monotonic() + self.config.shutdown_timeout
-        while self.core.open and monotonic() < deadline:
+        while (self.core.open or self._unsent()) and monotonic() < deadline:
             await asyncio.sleep(0.05)
+
+    def _unsent(self) -> bool:
+        return any(c.transport and c.transport.get_write_buffer_size() for c in self._server.connections)
 
     async def _start(self) -> None:
         config, core = self.config, self.core
@@ -84,10 +90,12 @@ class Service:
         await self._add("router.gateway", config.ext_proc_port is not None)
 
         proxy = Proxy(core, watchdog)
-        self._stack.push_async_callback(proxy.close)
-        server = web.Server(
+        self._stack.callback(proxy.close)
+        self._server = server = web.Server(
             proxy.handle,
             handler_cancellation=True,
+            # It runs until a request's headers are complete, so it ends slow senders too.
+            keepalive_timeout=config.client_timeout,
             access_log=None,
             auto_decompress=False,
             max_field_size=_LARGEST_HEADER,
@@ -110,6 +118,11 @@ class Service:
         except OSError as error:
             cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
             raise UserError(f"cannot listen on {self.config.host}:{port} (--host, {flag}): {cause}") from None
+        if hasattr(socket, "TCP_USER_TIMEOUT"):
+            # Closing a connection waits for its last bytes to be taken, which a client may never do.
+            milliseconds = int(min(2 * self.config.idle_timeout, 86_400) * 1000) + 10_000
+            for listener in getattr(self._sites[-1]._server, "sockets", ()):
+                listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, milliseconds)
         return int(runner.addresses[0][1])
 
     def _spawn(self, work: Coroutine[None, None, None]) -> None:

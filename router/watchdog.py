@@ -7,7 +7,7 @@ from typing import Final, Self
 
 from router.pod import Pod
 
-DOWN_POD_SECONDS: Final = 10.0
+STUCK_POD_SECONDS: Final = 10.0
 """How long a request waits in silence on a pod that is failing its health checks."""
 
 
@@ -34,9 +34,8 @@ class Watch:
     def check(self, now: float) -> None:
         if self.progress != self._seen:
             self._seen, self._since = self.progress, now
-        down = self.pod is not None and not self.pod.healthy
-        patience = min(self.patience, DOWN_POD_SECONDS) if down else self.patience
-        if now - self._since >= patience and self._task and not self._expired:
+        stuck = self.pod is not None and now - max(self._since, self.pod.stuck_at) >= STUCK_POD_SECONDS
+        if (stuck or now - self._since >= self.patience) and self._task and not self._expired:
             self._expired = True
             self._task.cancel()
 
@@ -44,6 +43,8 @@ class Watch:
 class Watchdog:
     def __init__(self) -> None:
         self._watches: set[Watch] = set()
+        self.chores: list[Callable[[float], None]] = []
+        """Each is called at every sweep, with the time."""
 
     def watch(self, patience: float, pod: Pod | None = None) -> Watch:
         return Watch(self._watches, patience, pod)
@@ -56,3 +57,5 @@ class Watchdog:
             report_lag(max(0.0, now - due))
             for watch in self._watches:
                 watch.check(now)
+            for chore in self.chores:
+                chore(now)

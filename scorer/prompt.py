@@ -1,6 +1,7 @@
 """A request body as the engine would see it: the bytes that decide a cache hit, and nothing else.
 
-Whatever a chat template renders is kept, in the template's order: options, tools, then messages.
+Whatever a chat template renders is kept, in the template's order: options, the system prompt, tools,
+then messages.
 JSON spacing, escapes, the order of envelope keys and sampling options are not. A conversation's next
 turn extends the bytes of the last one.
 """
@@ -8,7 +9,7 @@ turn extends the bytes of the last one.
 import re
 from array import array
 from enum import StrEnum
-from typing import Any, Final
+from typing import Any, Final, TypeVar
 
 import msgspec
 from msgspec import Struct
@@ -20,7 +21,7 @@ from scorer.chain import TOKEN_IDS, WITH_MEDIA, Chain, cut
 _MEDIA_REPEATS: Final = 250
 _MEDIA_PARTS: Final = frozenset(
     {"image_url", "input_image", "image", "image_embeds", "image_pil", "video_url", "document"}
-    | {"audio_url", "input_audio", "audio_embeds", "file", "input_file"}
+    | {"audio_url", "input_audio", "audio_embeds", "video_embeds", "prompt_embeds", "file", "input_file"}
 )
 _TEXT_PARTS: Final = frozenset({"text", "input_text", "output_text"})
 _BILLING_BLOCK: Final = "x-anthropic-billing-header"
@@ -28,7 +29,11 @@ _MODEL_FIELD: Final = re.compile(rb'"model"\s*:\s*"([ !#-\[\]-~]{1,256})"')
 
 MAX_VALUES: Final = 2_000_000
 """The most JSON values read from one body, counted by its commas and opening brackets."""
+MAX_PIECES: Final = 100_000
+"""The most messages, parts, tools and tool calls."""
 MAX_MEDIA: Final = 4_096
+_MOST_TOKENS: Final = 1 << 31
+_T = TypeVar("_T")
 
 
 class Api(StrEnum):
@@ -55,8 +60,8 @@ class Prompt(Struct, frozen=True, gc=False):
 class _Message(Struct, gc=False):
     """A chat message, an Anthropic message or a Responses item."""
 
-    role: str = ""
-    type: str = "message"
+    role: str | None = None
+    type: str | None = None
     content: str | list[Any] | None = None
     name: Any = None
     reasoning: Any = None
@@ -101,8 +106,11 @@ class _Conversation(_Generation, gc=False):
     chat_template: str | None = None
     chat_template_kwargs: dict[str, Any] | None = None
     mm_processor_kwargs: dict[str, Any] | None = None
+    media_io_kwargs: dict[str, Any] | None = None
     reasoning_effort: Any = None
-    reasoning: dict[str, Any] | None = None
+    reasoning: Any = None
+    output_config: Any = None
+    thinking: Any = None
     add_special_tokens: bool | None = None
 
 
@@ -117,7 +125,7 @@ def read_prompt(api: Api, body: bytes) -> Prompt:
     """Never raises: the engine has the last word on a body that cannot be read here."""
     try:
         if api is Api.OTHER:
-            return Prompt(_read_envelope(body).model)
+            return Prompt(_read_envelope(body).model or None)
         if len(body) > MAX_VALUES and sum(map(body.count, b"[{,")) > MAX_VALUES:
             raise ValueError("too many values")
         if api is Api.COMPLETIONS:
@@ -133,13 +141,14 @@ def _prompt(
 ) -> Prompt:
     stored = request.previous_response_id
     unusual = (request.n or 1) > 1 or request.prompt_logprobs is not None or request.truncate_prompt_tokens
+    limit = request.max_completion_tokens or request.max_output_tokens or request.max_tokens
     return Prompt(
-        request.model,
+        request.model or None,
         # A stored response's text is the start of this prompt, and only its pod knows it.
         None if stored else cut(text, request.model or "", request.cache_salt, kind=kind, reply=reply),
         text,
         bool(request.stream),
-        request.max_completion_tokens or request.max_output_tokens or request.max_tokens,
+        limit if limit and 0 < limit < _MOST_TOKENS else None,
         stored,
         plain and not unusual and not stored,
     )
@@ -158,25 +167,33 @@ def _from_completion(request: _Completion) -> Prompt:
 
 
 def _from_conversation(request: _Conversation, anthropic: bool) -> Prompt:
-    page = _Page(anthropic)
+    page = _Page()
     pieces = page.pieces
     options = (
         request.chat_template,
         request.chat_template_kwargs or None,
         request.mm_processor_kwargs or None,
-        request.reasoning_effort or (request.reasoning or {}).get("effort"),
+        request.media_io_kwargs or None,
+        _effort(request),
         request.add_special_tokens or None,
     )
     if any(options):
         pieces.append(xxh3_64_hexdigest(_sorted_json(options)))
-    for tool in request.tools or ():
-        pieces.append(_call_or_tool(tool))
+    turns = request.input or request.messages
+    if isinstance(turns, str):
+        turns = [_Message("user", content=turns)]
+    if system := request.system or request.instructions:
+        # vLLM looks for the billing block in a list; a plain string only loses its first line.
+        page.add([_Message("system", content=system)], drop_billing=isinstance(system, list))
+    elif turns and turns[0].role in ("system", "developer") and (request.tools or request.documents):
+        page.add(turns[:1], anthropic)
+        turns = turns[1:]
+    # Most templates put tools after the system prompt.
+    if request.tools:
+        pieces.extend(map(_call_or_tool, page.counted(request.tools)))
     if request.documents:
         pieces.append(_json(request.documents).decode())
-    if system := request.system or request.instructions:
-        page.add([_Message("system", content=system)])
-    turns = request.input or request.messages
-    page.add([_Message("user", content=turns)] if isinstance(turns, str) else turns)
+    page.add(turns, anthropic)
 
     kind = WITH_MEDIA if page.media else None
     if not page.reply_start:
@@ -186,6 +203,14 @@ def _from_conversation(request: _Conversation, anthropic: bool) -> Prompt:
     reply = "".join(pieces[page.reply_start : page.reply_end]).encode()
     text = b"".join((before, reply, "".join(pieces[page.reply_end :]).encode()))
     return _prompt(request, text, kind, True, (len(before), len(before) + len(reply)))
+
+
+def _effort(request: _Conversation) -> object:
+    """Each API has its own way to ask for what templates call `reasoning_effort`."""
+    if isinstance(request.thinking, dict) and request.thinking.get("type") == "disabled":
+        return "none"
+    options = request.reasoning or request.output_config
+    return request.reasoning_effort or (options.get("effort") if isinstance(options, dict) else None)
 
 
 def _call_or_tool(tool: dict[str, Any]) -> str:
@@ -198,28 +223,34 @@ def _call_or_tool(tool: dict[str, Any]) -> str:
 class _Page:
     """The text of a conversation, in pieces, and which of them are the last assistant reply."""
 
-    __slots__ = ("anthropic", "media", "pieces", "reply_end", "reply_start")
+    __slots__ = ("items", "media", "pieces", "reply_end", "reply_start")
 
-    def __init__(self, anthropic: bool) -> None:
-        self.anthropic = anthropic
+    def __init__(self) -> None:
         self.pieces: list[str] = []
-        self.media = self.reply_start = self.reply_end = 0
+        self.items = self.media = self.reply_start = self.reply_end = 0
 
-    def add(self, messages: list[_Message]) -> None:
+    def counted(self, items: list[_T]) -> list[_T]:
+        self.items += len(items)
+        if self.items > MAX_PIECES:
+            raise ValueError("too many messages, parts or tools")
+        return items
+
+    def add(self, messages: list[_Message], drop_billing: bool) -> None:
         pieces = self.pieces
-        for message in messages:
+        for message in self.counted(messages):
             start = len(pieces)
-            role = message.role
+            role, content = message.role, message.content
             # About as many bytes as a template spends tokens on a turn's frame.
             pieces.append(f"\x00\n<|{role or message.type}|>\n")
-            content = message.content
+            if role == "system" and content:
+                content = _without_billing(content, drop_billing)
             if type(content) is str:
                 pieces.append(content)
             elif content:
-                self._add_parts(content, role)
+                self._add_parts(content)
             if role != "user" or message.name:
                 self._add_details(message)
-                if role == "assistant" or (not role and not message.type.endswith("_output")):
+                if role == "assistant" or not (role or (message.type or "").endswith("_output")):
                     if start != self.reply_end:
                         self.reply_start = start
                     self.reply_end = len(pieces)
@@ -234,27 +265,28 @@ class _Page:
         ):
             if detail:
                 self.pieces.append("\x01")
-                self._add_parts(detail if isinstance(detail, list) else [detail], "")
+                if isinstance(detail, list):
+                    self._add_parts(detail)
+                else:
+                    self.pieces.append(detail if isinstance(detail, str) else _json(detail).decode())
         if message.tool_calls:
-            self.pieces.extend(map(_call_or_tool, message.tool_calls))
+            self.pieces.extend(map(_call_or_tool, self.counted(message.tool_calls)))
         if message.function_call:
             self.pieces.append(_call_or_tool(message.function_call))
 
-    def _add_parts(self, parts: Any, role: str) -> None:
+    def _add_parts(self, parts: Any) -> None:
         pieces = self.pieces
-        for part in parts:
-            if isinstance(part, str):
-                pieces.append(part)
-                continue
-            kind = part.get("type", "text" if "text" in part else "image_url")
+        separator = ""
+        for part in self.counted(parts):
+            kind = "text" if isinstance(part, str) else part.get("type") or _untyped(part)
             if kind in _TEXT_PARTS:
-                text = part.get("text") or ""
-                if not (self.anthropic and role == "system" and text.startswith(_BILLING_BLOCK)):
-                    pieces.append(text)
+                if text := part if isinstance(part, str) else part.get("text"):
+                    pieces += separator, text
+                    separator = "\n"
             elif kind == "tool_result":
-                result = part.get("content") or ()
+                result = part.get("content") or []
                 pieces.append(f"\x01{part.get('tool_use_id')}\x01")
-                self._add_parts([result] if isinstance(result, str) else result, "")
+                self._add_parts([result] if isinstance(result, str) else result)
             elif kind == "thinking":
                 pieces.append(part.get("thinking") or "")
             elif kind in _MEDIA_PARTS:
@@ -263,5 +295,25 @@ class _Page:
                     raise ValueError("too many media parts")
                 part.pop("cache_control", None)
                 pieces.append(xxh3_64_hexdigest(_sorted_json(part)) * _MEDIA_REPEATS)
-            else:
+            elif kind != "redacted_thinking":
                 pieces.append(_call_or_tool(part))
+
+
+def _untyped(part: dict[str, Any]) -> str:
+    return "text" if "text" in part else "image_url"
+
+
+def _without_billing(content: str | list[Any], whole_block: bool) -> str | list[Any]:
+    """Claude Code opens its system prompt with a line that changes on every request, and vLLM drops it.
+
+    /v1/messages drops the whole block and joins the others with nothing between; chat drops one line.
+    """
+    if isinstance(content, str) and not content.startswith(_BILLING_BLOCK):
+        return content
+    kept = []
+    for part in [content] if isinstance(content, str) else content[: MAX_PIECES + 1]:
+        text = part if isinstance(part, str) else part.get("text")
+        if isinstance(text, str) and text.startswith(_BILLING_BLOCK):
+            text = "" if whole_block else text.partition("\n")[2]
+        kept.append(part if text is None else text)
+    return "".join(kept) if whole_block and all(isinstance(text, str) for text in kept) else kept

@@ -70,6 +70,10 @@ def serve(
     connect_timeout: Annotated[
         float, _option("connect-timeout", "Seconds to connect to a pod.", "Timeouts", min=0.01)
     ] = _USUAL.connect_timeout,
+    client_timeout: Annotated[
+        float,
+        _option("client-timeout", "Seconds for a client to send its next request.", "Timeouts", min=0.01),
+    ] = _USUAL.client_timeout,
     idle_timeout: Annotated[
         float, _option("idle-timeout", "Seconds that a stream may be silent.", "Timeouts", min=0.01)
     ] = _USUAL.idle_timeout,
@@ -170,6 +174,7 @@ def serve(
         probe_api_key=probe_api_key and probe_api_key.strip(),
         probe_interval=probe_interval,
         connect_timeout=connect_timeout,
+        client_timeout=client_timeout,
         idle_timeout=idle_timeout,
         reply_timeout=reply_timeout,
         drain_delay=drain_delay,
