@@ -1,0 +1,116 @@
+"""OpenTelemetry spans, configured by the standard OTEL_* variables. They hold no prompt text, salt or key.
+
+Without this module `traceparent` reaches the pod as the client sent it. With it, the pod's span is a child
+of the router's.
+"""
+
+import asyncio
+import contextlib
+import math
+import os
+import time
+from collections.abc import AsyncIterator, Mapping
+from importlib.metadata import version
+
+from opentelemetry.sdk.resources import Resource
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter
+from opentelemetry.trace import Span, SpanKind, StatusCode, Tracer, set_span_in_context
+from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+from router.core import Core
+from router.exchange import Exchange
+from scorer.errors import UserError
+
+_NAME = "prefix-router"
+_CLIENTS_DOING = frozenset({"rejected", "client_left", "unknown_model", "unknown_route", "too_large"})
+
+
+class _Spans:
+    def __init__(self, tracer: Tracer) -> None:
+        self._tracer = tracer
+        self._propagator = TraceContextTextMapPropagator()
+        self._open: dict[Exchange, Span] = {}
+
+    def begin(self, exchange: Exchange, headers: Mapping[str, str]) -> None:
+        span = self._tracer.start_span("request", self._propagator.extract(headers), SpanKind.SERVER)
+        self._propagator.inject(exchange.added_headers, set_span_in_context(span))
+        if span.is_recording():
+            self._open[exchange] = span
+
+    def end(self, exchange: Exchange) -> None:
+        span = self._open.pop(exchange, None)
+        if span is None:
+            return
+        clock_offset = time.time() - time.monotonic()
+
+        def note(event: str, at: float, **attributes: str) -> None:
+            if math.isfinite(at):
+                span.add_event(event, attributes, int((at + clock_offset) * 1e9))
+
+        for ticket in exchange.tickets:
+            if ticket.engine:
+                note("placed", ticket.placed_at, endpoint=ticket.engine.name)
+                note("first token", ticket.first_token_at)
+        span.update_name(f"route {exchange.route.api.name.lower()}")
+        span.set_attributes({name: value for name, value in _facts(exchange).items() if value is not None})
+        if exchange.outcome != "ok" and exchange.outcome not in _CLIENTS_DOING:
+            span.set_status(StatusCode.ERROR, exchange.outcome)
+        span.end()
+
+
+def _facts(exchange: Exchange) -> dict[str, str | float | None]:
+    facts: dict[str, str | float | None] = {
+        "prefix_router.request_id": exchange.id,
+        "prefix_router.outcome": exchange.outcome,
+        "prefix_router.attempts": len(exchange.tickets),
+        "prefix_router.pod_status": exchange.status or None,
+        # Until a pod has accepted it, a model's name is only text that a client wrote.
+        "gen_ai.request.model": exchange.prompt.model if exchange.reply else None,
+        "gen_ai.usage.input_tokens": exchange.usage.prompt_tokens,
+        "gen_ai.usage.output_tokens": exchange.usage.output_tokens,
+        "gen_ai.usage.cache_read.input_tokens": exchange.usage.cached_tokens,
+    }
+    if exchange.tickets:
+        first, last = exchange.tickets[0], exchange.tickets[-1]
+        facts["prefix_router.wait_seconds"] = min(first.placed_at, time.monotonic()) - first.submitted_at
+        if last.engine:
+            facts["prefix_router.endpoint"] = last.engine.name
+            facts["prefix_router.predicted_tokens"] = last.predicted_tokens
+    return facts
+
+
+def _exporter() -> SpanExporter:
+    variable = "OTEL_EXPORTER_OTLP_TRACES_PROTOCOL"
+    variable = variable if os.environ.get(variable) else "OTEL_EXPORTER_OTLP_PROTOCOL"
+    match os.environ.get(variable) or "http/protobuf":
+        case "http/protobuf":
+            from opentelemetry.exporter.otlp.proto.http import trace_exporter as over_http
+
+            return over_http.OTLPSpanExporter()
+        case "grpc":
+            from opentelemetry.exporter.otlp.proto.grpc import trace_exporter as over_grpc
+
+            return over_grpc.OTLPSpanExporter()
+        case other:
+            raise UserError(f"{variable} can be http/protobuf or grpc, not {other!r}")
+
+
+@contextlib.asynccontextmanager
+async def running(core: Core) -> AsyncIterator[None]:
+    if os.environ.get("OTEL_TRACES_EXPORTER") == "none":
+        yield
+        return
+    resource = Resource.create({"service.version": version(_NAME)})
+    if str(resource.attributes["service.name"]).startswith("unknown_service"):
+        resource = resource.merge(Resource({"service.name": _NAME}))
+    provider = TracerProvider(resource=resource, shutdown_on_exit=False)
+    # It sends from a thread of its own, and drops spans when its queue is full.
+    provider.add_span_processor(BatchSpanProcessor(_exporter()))
+    spans = _Spans(provider.get_tracer(_NAME))
+    core.greeters.append(spans.begin)
+    core.observers.append(spans.end)
+    try:
+        yield
+    finally:
+        await asyncio.to_thread(provider.shutdown)
