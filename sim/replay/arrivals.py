@@ -5,8 +5,11 @@ from collections import Counter, defaultdict
 from heapq import heappop, heappush
 from random import Random
 
+from scorer.errors import UserError
 from sim.replay.setup import Setup
 from sim.traces.trace import Trace
+
+_LONGEST_SECONDS = 1e9  # past this, a float no longer resolves an engine's step well
 
 
 class Arrivals:
@@ -23,6 +26,8 @@ class Arrivals:
                 (request.at / setup.speed, random.random() if setup.seed else 0, number)
                 for number, request in enumerate(requests)
             )
+            if self._due[-1][0] > _LONGEST_SECONDS:
+                raise UserError(f"{trace.name}: the timestamps span over 30 years; check their unit")
             return
         self._followers: dict[int, list[int]] = defaultdict(list)
         openers: dict[int, list[int]] = defaultdict(list)
@@ -35,6 +40,7 @@ class Arrivals:
         self._unopened = list(reversed(openers.values()))
         if setup.seed and trace.closed_loop:
             random.shuffle(self._unopened)
+        self._ever_full = len(openers) >= self._slots
         for _ in range(min(self._slots, len(openers))):
             self._schedule(self._unopened.pop(), 0.0)
 
@@ -54,7 +60,7 @@ class Arrivals:
         if not self._unfinished[conversation]:
             if self._unopened:
                 self._schedule(self._unopened.pop(), now)
-            else:
+            elif self._ever_full:
                 self.full_until = min(self.full_until, now)
 
     def _conversation(self, number: int) -> int:

@@ -53,9 +53,10 @@ class Figures(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def measured(jobs: Sequence[Job], full_until: float) -> Sequence[Job]:
-    """Those that arrived after the warm-up and, if any did, while all of a closed loop's slots were busy."""
+    """Those that arrived after the warm-up and, unless too few did, while a closed loop was full."""
     warm = jobs[int(len(jobs) * WARM_UP_SHARE) :]
-    return [job for job in warm if job.arrived_at <= full_until] or warm
+    while_full = [job for job in warm if job.arrived_at <= full_until]
+    return while_full if len(while_full) > len(jobs) * WARM_UP_SHARE else warm
 
 
 def meets(job: Job, slo: Slo) -> bool:
@@ -71,7 +72,7 @@ def figures_of(
     if not served:
         raise UserError(f"no request was served after the warm-up; {skipped} were too long")
     start = counted[0].arrived_at
-    if start < full_until < math.inf:
+    if start < counted[-1].arrived_at <= full_until < math.inf:
         completed = [job for job in jobs if start < job.finished_at <= full_until]
         seconds = offered_seconds = full_until - start
     else:

@@ -45,7 +45,10 @@ def describe_pool(setup: Setup) -> str:
 
 def replay_blocks(trace: Trace, setup: Setup, runs: Sequence[Summary]) -> list[Block]:
     live, first = runs[0].live, runs[0].figures
-    notes = ["Measured live." if live else describe_pool(setup), "The first tenth of requests is warm-up."]
+    notes = [
+        "Measured live." if live else describe_pool(setup),
+        f"The figures are of {first.measured_requests:,} requests, after a warm-up.",
+    ]
     if first.skipped:
         notes.append(f"{first.skipped:,} requests too long for the context limit or the cache were skipped.")
     notes += [f"{run.figures.policy} refused {run.figures.refused:,}." for run in runs if run.figures.refused]

@@ -103,8 +103,9 @@ def _api_of(url: str, body: _Line) -> Api:
 def _seconds(timestamp: float | str | None) -> float | None:
     if isinstance(timestamp, str):
         try:
-            return msgspec.convert(timestamp, Time, strict=False)
+            timestamp = float(msgspec.convert(timestamp, Time, strict=False))
         except msgspec.ValidationError:
             moment = datetime.fromisoformat(timestamp)
             return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
-    return timestamp
+    # As seconds since 1970 this would be past the year 5000, so it is milliseconds.
+    return timestamp / 1000 if timestamp and timestamp > 1e11 else timestamp

@@ -2,8 +2,9 @@
 
 import msgspec
 
+from scorer.errors import UserError
 from sim.traces.fields import BlockTokens, OutputTokens, PromptTokens, Time
-from sim.traces.files import Lines, blame
+from sim.traces.files import MAX_LINE_BYTES, Lines, blame
 from sim.traces.trace import Request, TraceBuilder
 
 
@@ -29,13 +30,28 @@ _decode_file = msgspec.json.Decoder(_File, strict=False).decode
 _decode_ids = msgspec.json.Decoder(list[int], strict=False).decode
 
 
-def read_conversation(name: str, lines: Lines, builder: TraceBuilder) -> None:
+def read_conversations(name: str, lines: Lines, builder: TraceBuilder) -> None:
+    for number, line in lines:
+        with blame(name, number):
+            _add_conversation(line, builder)
+
+
+def read_indented_conversation(name: str, lines: Lines, builder: TraceBuilder) -> None:
+    text = bytearray()
+    for _, line in lines:
+        text += line
+        if len(text) > MAX_LINE_BYTES:
+            raise UserError(f"{name}: a conversation of over {MAX_LINE_BYTES >> 20} MiB")
     with blame(name, None):
-        file = _decode_file(b"".join(line for _, line in lines))
-        builder.expect(file.block_size, closed_loop=True)
-        builder.conversations += 1
-        scope = None if file.hash_id_scope == "global" else builder.conversations
-        _add_turns(file.requests, "requests", builder, scope, after=None, delay=0.0)
+        _add_conversation(text, builder)
+
+
+def _add_conversation(text: bytes | bytearray, builder: TraceBuilder) -> None:
+    file = _decode_file(text)
+    builder.expect(file.block_size, closed_loop=True)
+    builder.conversations += 1
+    scope = None if file.hash_id_scope == "global" else builder.conversations
+    _add_turns(file.requests, "requests", builder, scope, after=None, delay=0.0)
 
 
 def _add_turns(

@@ -12,7 +12,7 @@ from typing import IO, cast
 
 from scorer.errors import UserError
 
-# A conversation file is one line, and the largest public one has 10 MB.
+# A conversation file is one line, and may hold tens of megabytes.
 MAX_LINE_BYTES = 256 * 2**20
 
 _ARCHIVES = (".tar", ".tar.gz", ".tgz", ".tar.xz")

@@ -8,7 +8,7 @@ import msgspec
 
 from scorer.errors import UserError
 from sim.traces.api_log import read_api_log
-from sim.traces.conversations import read_conversation
+from sim.traces.conversations import read_conversations, read_indented_conversation
 from sim.traces.files import Lines, blame, read_files
 from sim.traces.timestamped import read_bailian, read_mooncake
 from sim.traces.trace import Limits, Trace, TraceBuilder
@@ -18,7 +18,7 @@ Reader = Callable[[str, Lines, TraceBuilder], None]
 
 # The first of these fields that a record has decides its format.
 _READERS: dict[str, Reader] = {
-    "requests": read_conversation,
+    "requests": read_conversations,
     **dict.fromkeys(("body", "messages", "prompt", "input"), read_api_log),
     "chat_id": read_bailian,
     **dict.fromkeys(("hash_ids", "input_length"), read_mooncake),
@@ -54,7 +54,7 @@ def recognised_files(path: Path) -> Iterator[tuple[Reader, str, Lines]]:
 
 def _reader_for(line: bytes) -> Reader:
     if line.strip() == b"{":
-        return read_conversation  # the only format that may be indented over many lines
+        return read_indented_conversation  # no other format spreads a record over lines
     if not line.lstrip().startswith(b"{") or b"\0" in line[:4]:
         raise ValueError("expected a JSON object in UTF-8, one a line")
     fields = _decode_fields(line)

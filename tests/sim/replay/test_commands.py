@@ -1,0 +1,109 @@
+import json
+import re
+import subprocess
+import sys
+from random import Random
+
+import pytest
+
+from sim.replay.run import POLICIES
+from tests.sim.replay.made import command, mooncake_line, write
+
+CONTRACT = {
+    *(
+        "policy",
+        "requests",
+        "prompt_tokens",
+        "hit_rate",
+        "false_hit_rate",
+        "false_miss_rate",
+        "slo_attainment",
+    ),
+    *("ttft_mean", "ttft_p50", "ttft_p99", "e2e_mean", "throughput", "goodput"),
+}
+
+
+@pytest.fixture
+def trace(tmp_path):
+    """Questions about 150 documents of 2,048 tokens."""
+    random = Random(0)
+    documents = [[1000 * random.randrange(1, 150) + block for block in range(4)] for _ in range(500)]
+    lines = [mooncake_line(250 * n, [*ids, n], 2100) for n, ids in enumerate(documents)]
+    return write(tmp_path / "<b>&[red]$x$.jsonl", *lines)
+
+
+def test_all_policies_in_parallel_give_what_each_gives_alone(trace, capsys):
+    arguments = [
+        sys.executable,
+        "-m",
+        "router",
+        "replay",
+        trace,
+        "--policy",
+        "all",
+        "--processes",
+        "2",
+        "--json",
+    ]
+    runs = json.loads(subprocess.run(arguments, capture_output=True, check=True).stdout)["runs"]
+    assert [run["policy"] for run in runs] == list(POLICIES)
+    assert all(run.keys() >= CONTRACT and run["hit_rate"] <= run["unlimited_hit_rate"] for run in runs)
+    assert json.loads(command(capsys, "replay", trace, "--json")[1]) == {"runs": runs[:1]}
+
+
+def test_the_table_and_the_report_show_the_figures_and_keep_names_as_text(trace, tmp_path, capsys):
+    run = json.loads(command(capsys, "replay", trace, "--policy", "llm-d", "--json")[1])["runs"][0]
+    status, table, _ = command(
+        capsys, "replay", trace, "--policy", "llm-d,round-robin", "--report", tmp_path / "r"
+    )
+    page = (tmp_path / "r").read_text()
+    assert status == 0 and trace.name in table and "&lt;b&gt;&amp;" in page and "<b>" not in page
+    assert re.search(rf"llm-d +{run['hit_rate']:.1%} +{run['pooled_hit_rate']:.1%}", table)
+    assert f"<td>llm-d</td><td>{run['hit_rate']:.1%}</td>" in page
+    assert page.count("<img") == 5 and set(re.findall(r'(?:src|href)="(\w*)', page)) == {"data"}
+
+
+def test_tune_finds_the_size_of_the_cache(trace, tmp_path, capsys):
+    pool = ("--pods", 2, "--cache-tokens", 45_000)
+    found = json.loads(
+        command(capsys, "tune", trace, *pool, "--no-sizing", "--json", "--report", tmp_path / "r")[1]
+    )
+    assert found["conclusive"] and found["recommended_ledger_tokens"] == pytest.approx(45_000, rel=0.1)
+    assert found["memory_bytes"] > 0 and found["helm_value"] in (tmp_path / "r").read_text()
+
+
+def test_tune_says_when_a_trace_cannot_tell_and_finds_the_fewest_pods(trace, capsys):
+    load = ("--speed", 20, "--slo-ttft", 1)
+    found = json.loads(command(capsys, "tune", trace, *load, "--pods", 2, "--json")[1])
+    assert (found["conclusive"], found["recommended_ledger_tokens"]) == (False, 440_000)
+    pods = next(pool["pods"] for pool in found["sizing"] if pool["cache_tokens"] == 440_000)
+    fewer, enough = (
+        json.loads(command(capsys, "replay", trace, *load, "--pods", n, "--json")[1])["runs"][0][
+            "slo_attainment"
+        ]
+        for n in (pods - 1, pods)
+    )
+    assert fewer < 0.9 <= enough
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ("--policy best", "unknown policy 'best'"),
+        ("--policy round-robin+exact", "unknown policy"),
+        ("--speed nan", "--speed"),
+        ("--speed 2 --concurrency 3", "--speed is for timestamped traces"),
+        ("--pod-speeds 1,fast", "--pod-speeds"),
+        ("--ledger-tokens big", "ledger"),
+        ("--context-limit 10", "all 500 requests are over the context limit"),
+        ("--cache-tokens 1024", "500 were too long"),
+        ("--report nowhere/r.html", "no folder nowhere"),
+        ("--url localhost", "expected a URL"),
+        ("missing.jsonl", "missing.jsonl: no such file"),
+        ("agent", "cannot be replayed together"),
+    ],
+)
+def test_a_mistake_gives_one_line(trace, capsys, options, cause):
+    status, output, errors = command(capsys, "replay", trace, *options.split(), "--json")
+    assert status and not output
+    assert cause in errors and errors.count("\n") == 1
