@@ -1,0 +1,288 @@
+"""Routers that share a real Valkey or Redis, in front of simulated pods."""
+
+import asyncio
+import contextlib
+import random
+import signal
+import sys
+
+import aiohttp
+import pytest
+
+from router.pool import Endpoint
+from router.replicas import link, peers, stream
+from router.replicas.events import Checkpoint, decode
+from scorer.errors import UserError
+from sim.pod import Pod, PodConfig
+from tests.conversations import Conversation
+from tests.harness import INSTANT, router_for, until, words
+from tests.valkey import free_port, listening
+
+KEY = "prefix-router:v1:pool"
+
+
+@pytest.fixture
+async def stack(valkey):
+    async with contextlib.AsyncExitStack() as stack:
+        yield stack
+
+
+@pytest.fixture
+async def pods(stack):
+    config = PodConfig(time_scale=0, store_responses=True)
+    return [await stack.enter_async_context(Pod(config, port=0)) for _ in range(4)]
+
+
+@pytest.fixture
+def replica(stack, valkey, pods):
+    async def start(**config):
+        config = {"redis": valkey.url, "pool_name": "pool"} | config
+        return await stack.enter_async_context(router_for(pods, **config))
+
+    return start
+
+
+def engines(router):
+    return router.service.core.scheduler.engines
+
+
+def in_flight(router):
+    return sum(engine.in_flight for engine in engines(router))
+
+
+def cached(router):
+    return sum(engine.ledger.idle for engine in engines(router))
+
+
+def hold(pods, time_scale=1e6):
+    for pod in pods:
+        pod.engines[0].time_scale = time_scale
+
+
+async def agree(*routers):
+    def close():
+        amounts = [cached(router) for router in routers]
+        return max(amounts) - min(amounts) < 400 and not any(map(in_flight, routers))
+
+    await until(close)
+
+
+async def shows(router, metric, value):
+    async with asyncio.timeout(20):
+        while await router.metric(metric) != value:
+            await asyncio.sleep(0.02)
+
+
+async def begin(router, seeds):
+    conversations = [Conversation(seed) for seed in seeds]
+    for conversation in conversations:
+        await conversation.turn(router.http, router.url)
+    return conversations
+
+
+async def all_remembered(router, conversations):
+    for conversation in reversed(conversations):
+        await conversation.turn(router.http, router.url)
+    return all(conversation.remembered for conversation in conversations)
+
+
+async def test_turns_dealt_at_random_find_their_pod(replica):
+    routers, deal = [await replica() for _ in range(3)], random.Random(1)
+    conversations = [Conversation(seed) for seed in range(12)]
+    for turn in range(4):
+        for conversation in conversations:
+            router = deal.choice(routers)
+            await conversation.turn(router.http, router.url, stream=deal.random() < 0.5)
+            assert not turn or conversation.remembered
+        await agree(*routers)
+    for router in routers:
+        assert await router.metric("replica_peers") == 2
+        assert await router.metric("pod_ledger_pinned_tokens") == 0
+
+
+async def test_load_is_shared_even_with_a_replica_that_starts_later(replica, pods):
+    first = await replica()
+    hold(pods)
+    asked = [asyncio.create_task(first.post("/v1/completions", prompt=words(50, n))) for n in range(3)]
+    await until(lambda: in_flight(first) == 3)
+    second = await replica()
+    await until(lambda: in_flight(second) == 3)
+    assert [engine.in_flight for engine in engines(second)] == [engine.in_flight for engine in engines(first)]
+    asked[0].cancel()
+    await until(lambda: in_flight(second) == 2)
+    hold(pods, 0)
+    await asyncio.gather(*asked[1:])
+    await until(lambda: in_flight(second) == 0)
+
+
+async def test_a_stored_response_is_found_from_any_replica(replica):
+    first, second = await replica(), await replica()
+    made = [await first.post("/v1/responses", input=words(50, n), max_output_tokens=4) for n in range(8)]
+    await until(lambda: len(second.service.core.stored_responses) == 8)
+    for router in (second, await replica()):
+        for response in made:
+            stored = (await response.json())["id"]
+            async with router.http.get(f"{router.url}/v1/responses/{stored}") as fetched:
+                assert (fetched.status, router.pod_of(fetched)) == (200, first.pod_of(response))
+
+
+async def test_redis_holds_no_text_salt_or_response_id(replica, valkey):
+    router = await replica()
+    response = await router.post("/v1/responses", input="my secret plan " * 99, cache_salt="pepper")
+    await agree(router, await replica())
+    assert await valkey.call("KEYS", "*") == [KEY.encode()]
+    assert 0 < await valkey.call("TTL", KEY) <= 3600
+    held = b"".join(
+        batch for _, fields in await valkey.call("XRANGE", KEY, "-", "+") for batch in fields.values()
+    )
+    assert b"127.0.0.1" in held
+    for secret in ("secret", "pepper", (await response.json())["id"].removeprefix("resp_")):
+        assert secret.encode() not in held
+
+
+async def test_a_lone_replica_remembers_across_a_restart(valkey, pods, replica):
+    async with router_for(pods, redis=valkey.url, pool_name="pool") as router:
+        conversations = await begin(router, range(12))
+    assert await all_remembered(await replica(), conversations)
+
+
+async def test_checkpoints_bound_the_log_and_lose_nothing(replica, valkey, monkeypatch):
+    monkeypatch.setattr(link, "CHECKPOINT_EVENTS", 20)
+    monkeypatch.setattr(link, "TRIM_DELAY_SECONDS", 0.2)
+    first, second = await replica(), await replica()
+    conversations = await begin(first, range(12))
+    response = await second.post("/v1/responses", input="hello", max_output_tokens=4)
+    newest = (await valkey.call("XREVRANGE", KEY, "+", "-", "COUNT", 1))[0][0]
+    async with asyncio.timeout(20):
+        while await valkey.call("XRANGE", KEY, "-", newest):
+            await begin(second, ["filler"])
+    entries = await valkey.call("XRANGE", KEY, "-", "+")
+    events = [event for _, fields in entries for batch in fields.values() for event in decode(batch)]
+    assert any(isinstance(event, Checkpoint) for event in events)
+    third = await replica()
+    assert (await response.json())["id"] in third.service.core.stored_responses
+    assert await all_remembered(third, conversations)
+
+
+@pytest.mark.parametrize("fault", ["killed", "frozen", "flushed", "full"])
+async def test_routing_goes_on_without_redis_and_heals(replica, valkey, monkeypatch, fault):
+    monkeypatch.setattr(stream, "TIMEOUT_SECONDS", 1.2 if fault == "frozen" else 3)
+    first, second = await replica(), await replica()
+    conversations = await begin(first, range(4))
+    if fault == "killed":
+        await valkey.kill()
+    elif fault == "frozen":
+        valkey.process.send_signal(signal.SIGSTOP)
+    else:
+        await valkey.call(*{"flushed": ["FLUSHALL"], "full": ["CONFIG", "SET", "maxmemory", 1]}[fault])
+    conversations += await begin(first, range(4, 8)) + await begin(second, range(8, 12))
+    if fault != "flushed":
+        await shows(first, "redis_up", 0)
+        await shows(second, "redis_up", 0)
+    assert first.service.unready() is None
+    if fault == "killed":
+        await valkey.start()
+    elif fault == "frozen":
+        valkey.process.send_signal(signal.SIGCONT)
+    else:
+        await valkey.call("CONFIG", "SET", "maxmemory", 0)
+    await until(lambda: min(cached(first), cached(second)) > 12 * 700)
+    for router in (first, second, await replica()):
+        await agree(first, second, router)
+        assert await all_remembered(router, conversations)
+        assert await router.metric("pod_cache_wipes_total") == 0
+
+
+async def test_a_replica_that_starts_before_redis_joins_later(replica, valkey):
+    await valkey.kill()
+    early = await replica()
+    assert early.service.unready() is None
+    conversations = await begin(early, range(6))
+    await valkey.start()
+    late = await replica()
+    await agree(early, late)
+    assert await all_remembered(late, conversations)
+
+
+async def test_a_killed_replicas_requests_expire(replica, valkey, pods, monkeypatch):
+    monkeypatch.setattr(peers, "SILENCE_SECONDS", 2)
+    survivor, port = await replica(), free_port()
+    options = [f"--endpoint={pod.url}" for pod in pods] + [f"--redis={valkey.url}", "--pool-name=pool"]
+    doomed = await asyncio.create_subprocess_exec(
+        sys.executable, "-m", "router", "serve", f"--port={port}", "--admin-port=0", *options
+    )
+    try:
+        await listening(port, doomed)
+        hold(pods)
+        body = {"model": "m", "prompt": "hello"}
+        asked = asyncio.ensure_future(
+            survivor.http.post(f"http://127.0.0.1:{port}/v1/completions", json=body)
+        )
+        await until(lambda: in_flight(survivor) == 1)
+    finally:
+        doomed.kill()
+        await doomed.wait()
+    with pytest.raises(aiohttp.ClientError):
+        await asked
+    await until(lambda: in_flight(survivor) == 0)
+    assert await survivor.metric("replica_peers") == 0
+    assert await survivor.metric("pod_ledger_pinned_tokens") == 0
+
+
+async def test_what_a_pod_held_before_it_restarted_is_not_caught_up_on(valkey, stack):
+    async with Pod(INSTANT, port=0) as pod, router_for([pod], redis=valkey.url) as router:
+        await begin(router, [1])
+    await asyncio.sleep(0.05)
+    again = await stack.enter_async_context(Pod(INSTANT, port=pod.port))
+    assert cached(await stack.enter_async_context(router_for([again], redis=valkey.url))) == 0
+
+
+async def test_two_pools_share_one_redis(replica, valkey, pods, stack):
+    ours, twin = await replica(pool_name=None), await replica(pool_name=None)
+    named = await replica(pool_name="other")
+    smaller = await stack.enter_async_context(router_for(pods[:3], redis=valkey.url))
+    await begin(ours, range(4))
+    await agree(ours, twin)
+    assert cached(twin) > 0 == cached(named) == cached(smaller)
+    assert len(await valkey.call("KEYS", "*")) == 3
+
+
+async def test_a_pod_that_was_discovered_late_is_filled_in(replica, valkey, pods, stack, monkeypatch):
+    first = await replica()
+    slow = await stack.enter_async_context(router_for(pods[:1], redis=valkey.url, pool_name="pool"))
+    conversations = await begin(first, range(8))
+    await until(lambda: cached(slow) == engines(first)[0].ledger.idle)
+    slow.service.core.pool.update(Endpoint(url) for url in first.service.core.pool.pods)
+    await until(lambda: len(slow.service.core.pool.ready) == 4)
+    monkeypatch.setattr(link, "CHECKPOINT_SECONDS", 0.5)
+    await agree(first, slow)
+    assert await all_remembered(slow, conversations)
+
+
+async def test_an_unreadable_entry_is_skipped(replica, valkey):
+    first, second = await replica(), await replica()
+    await valkey.call("XADD", KEY, "*", "someone", "something else")
+    conversations = await begin(first, range(3))
+    await agree(first, second)
+    assert await all_remembered(second, conversations)
+    assert await second.metric("replica_resyncs_total") == 0
+
+
+async def test_a_wrong_password_is_named_and_not_shown(replica, valkey):
+    await valkey.call("CONFIG", "SET", "requirepass", "right")
+    with pytest.raises(UserError, match="password in --redis") as refused:
+        await replica(redis=valkey.url.replace("//", "//:hunter2@"))
+    assert "hunter2" not in str(refused.value)
+    router = await replica(redis=valkey.url.replace("//", "//:right@"))
+    assert await router.metric("redis_up") == 1
+
+
+@pytest.mark.parametrize(
+    "url", ["http://127.0.0.1", "redis://:hunter2@127.0.0.1:port", "redis://127.0.0.1?x=1"]
+)
+async def test_a_bad_url_is_refused(url):
+    async with Pod(INSTANT, port=0) as pod:
+        with pytest.raises(UserError, match="--redis takes") as refused:
+            async with router_for([pod], redis=url):
+                pass
+    assert "hunter2" not in str(refused.value)
