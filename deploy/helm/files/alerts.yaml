@@ -1,0 +1,81 @@
+# A plain Prometheus rule file. The chart narrows each job matcher to its own release.
+groups:
+  - name: prefix-router
+    rules:
+      - alert: PrefixRouterLedgerDrift
+        # The floor on traffic keeps a few requests from deciding.
+        expr: |
+          (
+              sum by (namespace, job, endpoint) (rate(prefix_router_pod_false_hit_tokens_total{job!=""}[10m]))
+            + sum by (namespace, job, endpoint) (rate(prefix_router_pod_false_miss_tokens_total{job!=""}[10m]))
+          )
+          / (sum by (namespace, job, endpoint) (rate(prefix_router_pod_checked_prompt_tokens_total{job!=""}[10m])) > 100)
+          > 0.15
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: The ledger of {{ $labels.endpoint }} is wrong about {{ $value | humanizePercentage }} of prompt tokens.
+          description: Look for traffic that bypasses the router, a fixed ledgerTokens of the wrong size, or replicas that do not share.
+
+      - alert: PrefixRouterDiscoveryStale
+        expr: prefix_router_discovery_age_seconds{job!=""} > 60
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} has not heard from the API server for {{ $value | humanizeDuration }}."
+          description: It serves the pods that it last knew and will not see new ones. Its log gives the cause.
+
+      - alert: PrefixRouterScrapeStale
+        expr: |
+          max by (namespace, job, endpoint) (
+            prefix_router_pod_scrape_age_seconds{job!=""} > 60 and prefix_router_pod_up{job!=""} == 1
+          )
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The metrics of {{ $labels.endpoint }} cannot be read.
+          description: Routing goes on from the router's own counts, blind to other traffic on the pod. Check its /metrics.
+
+      - alert: PrefixRouterPodEjected
+        # An ejection lasts seconds, so a scrape may never see the gauge.
+        expr: max by (namespace, job, endpoint) (increase(prefix_router_pod_ejections_total{job!=""}[3m])) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.endpoint }} keeps being ejected for failing requests."
+          description: Its traffic goes to the other pods. Read that pod's log.
+
+      - alert: PrefixRouterEventLoopLag
+        expr: |
+          histogram_quantile(0.9, sum by (namespace, job, instance, le) (
+            rate(prefix_router_event_loop_lag_seconds_bucket{job!=""}[5m])
+          )) > 0.1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} is short of CPU, which delays every token."
+          description: Remove any CPU limit, or add replicas.
+
+      - alert: PrefixRouterLineFull
+        expr: sum by (namespace, job) (rate(prefix_router_requests_total{job!="",outcome=~"line_full|buffer_full"}[2m])) > 0
+        for: 3m
+        labels: {severity: critical}
+        annotations:
+          summary: The router is refusing requests with 429.
+          description: The waiting line, or the memory for request bodies, is full. Add vLLM pods.
+
+      - alert: PrefixRouterRedisDown
+        expr: prefix_router_redis_up{job!=""} == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} cannot reach Redis."
+          description: It routes by its own traffic alone, which lowers the hit rate.
+
+      - alert: PrefixRouterNoReadyPods
+        expr: max by (namespace, job) (prefix_router_ready_pods{job!=""}) == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: The router has no pod to send requests to.
+          description: /readyz on the admin port says why.

@@ -1,0 +1,182 @@
+{{/* Short enough for the longest suffix to fit in a Service's name. */}}
+{{- define "router.name" -}}
+{{- $usual := ternary .Release.Name (printf "%s-%s" .Release.Name .Chart.Name) (contains .Chart.Name .Release.Name) -}}
+{{- .Values.fullnameOverride | default $usual | replace "." "-" | trunc 53 | trimSuffix "-" -}}
+{{- end }}
+
+{{/* Takes (list $ COMPONENT). */}}
+{{- define "router.matchLabels" -}}
+app.kubernetes.io/name: {{ (first .).Chart.Name }}
+app.kubernetes.io/instance: {{ (first .).Release.Name | quote }}
+app.kubernetes.io/component: {{ last . }}
+{{- end }}
+
+{{/* Takes (list $ COMPONENT). */}}
+{{- define "router.labels" -}}
+{{ include "router.matchLabels" . }}
+app.kubernetes.io/version: {{ (first .).Chart.AppVersion | quote }}
+app.kubernetes.io/managed-by: {{ (first .).Release.Service }}
+{{- end }}
+
+{{/* Takes (list $ COMPONENT SUFFIX). It ends with the labels, so more can follow. */}}
+{{- define "router.metadata" -}}
+name: {{ include "router.name" (first .) }}{{ last . }}
+namespace: {{ (first .).Release.Namespace | quote }}
+labels:
+  {{- include "router.labels" (initial .) | nindent 2 }}
+{{- end }}
+
+{{/* A scalar as text. Helm reads a file's numbers as floats, and would print 1000000 as 1e+06. */}}
+{{- define "router.text" -}}
+{{- if kindIs "float64" . }}{{ toJson . }}{{ else }}{{ . }}{{ end -}}
+{{- end }}
+
+{{/* A map whose values must be strings, however they were typed. */}}
+{{- define "router.strings" -}}
+{{- $strings := dict -}}
+{{- range $name, $value := . }}{{ $_ := set $strings $name (include "router.text" $value) }}{{ end -}}
+{{- toYaml $strings -}}
+{{- end }}
+
+{{- define "router.image" -}}
+{{- with .Values.image -}}
+{{ .repository }}{{ if .digest }}@{{ .digest }}{{ else }}:{{ include "router.text" (.tag | default $.Chart.AppVersion) }}{{ end }}
+{{- end -}}
+{{- end }}
+
+{{- define "router.serviceAccount" -}}
+{{- .Values.serviceAccount.name | default (include "router.name" .) -}}
+{{- end }}
+
+{{- define "router.podNamespace" -}}
+{{- .Values.podNamespace | default .Release.Namespace -}}
+{{- end }}
+
+{{/* The labels of the pods to route to, as YAML. */}}
+{{- define "router.podLabels" -}}
+{{- if .Values.simulator.enabled -}}
+{{- include "router.matchLabels" (list . "simulator") -}}
+{{- else -}}
+{{- include "router.strings" .Values.selector -}}
+{{- end -}}
+{{- end }}
+
+{{- define "router.selector" -}}
+{{- $terms := list -}}
+{{- range $name, $value := include "router.podLabels" . | fromYaml -}}
+{{- $terms = append $terms (printf "%s=%s" $name $value) -}}
+{{- end -}}
+{{- join "," $terms -}}
+{{- end }}
+
+{{/* The InferencePool to follow, or nothing. */}}
+{{- define "router.pool" -}}
+{{- .Values.inferencePool | default (ternary (include "router.name" .) "" .Values.picker.createPool) -}}
+{{- end }}
+
+{{/* Not empty if the chart runs its own Valkey. */}}
+{{- define "router.bundlesRedis" -}}
+{{- with .Values.redis -}}
+{{- $wanted := toString .bundled.enabled -}}
+{{- if and (not .url) (not .secretName) (or (eq $wanted "true") (and (eq $wanted "auto") (gt (int $.Values.replicas) 1))) }}yes{{ end -}}
+{{- end -}}
+{{- end }}
+
+{{- define "router.sharesLedgers" -}}
+{{- if or .Values.redis.url .Values.redis.secretName (include "router.bundlesRedis" .) }}yes{{ end -}}
+{{- end }}
+
+{{/* In base64. It is kept across upgrades, and remembered so that every template gets the same one. */}}
+{{- define "router.generatedPassword" -}}
+{{- if and (include "router.bundlesRedis" .) (not .Values.redis.bundled.passwordSecret) -}}
+{{- if not .Values.redis.bundled.generated -}}
+{{- $existing := lookup "v1" "Secret" .Release.Namespace (printf "%s-redis" (include "router.name" .)) -}}
+{{- $_ := set .Values.redis.bundled "generated" (dig "data" "password" (randAlphaNum 32 | b64enc) $existing) -}}
+{{- end -}}
+{{- .Values.redis.bundled.generated -}}
+{{- end -}}
+{{- end }}
+
+{{- define "router.redisPassword" -}}
+- name: REDIS_PASSWORD
+  valueFrom:
+    secretKeyRef:
+      name: {{ .Values.redis.bundled.passwordSecret | default (printf "%s-redis" (include "router.name" .)) | quote }}
+      key: password
+{{- end }}
+
+{{/*
+256 MiB for the process, the buffered bodies, two copies of the one being read, and 10 bytes for each token
+of ledger: 700 bytes an entry for every 128 tokens, and 8 bytes a hash. A ledger has at least 1,024 entries.
+*/}}
+{{- define "router.memoryMiB" -}}
+{{- with .Values -}}
+{{- $tokens := ternary .sizing.cacheTokens .ledgerTokens (eq (toString .ledgerTokens) "auto") | int64 | max 131072 -}}
+{{- add 256 .maxBufferedMiB (mul 2 .maxBodyMiB) (div (mul .sizing.engines $tokens 10) 1048576) 1 -}}
+{{- end -}}
+{{- end }}
+
+{{- define "router.resources" -}}
+{{- $resources := deepCopy (.Values.resources | default dict) -}}
+{{- if not (or (dig "requests" "memory" "" $resources) (dig "limits" "memory" "" $resources)) -}}
+{{- $memory := printf "%sMi" (include "router.memoryMiB" .) -}}
+{{- $resources = merge $resources (dict "requests" (dict "memory" $memory) "limits" (dict "memory" $memory)) -}}
+{{- end -}}
+{{- toYaml $resources -}}
+{{- end }}
+
+{{/* What all the chart's pods have in common. */}}
+{{- define "router.podSpec" -}}
+# Kubernetes would otherwise set variables such as PREFIX_ROUTER_PORT=tcp://..., which the router reads as settings.
+enableServiceLinks: false
+securityContext:
+  {{- toYaml .Values.podSecurityContext | nindent 2 }}
+{{- with .Values.nodeSelector }}
+nodeSelector:
+  {{- include "router.strings" . | nindent 2 }}
+{{- end }}
+{{- range $field := list "imagePullSecrets" "priorityClassName" "tolerations" }}
+{{- with get $.Values $field }}
+{{ dict $field . | toYaml }}
+{{- end }}
+{{- end }}
+{{- end }}
+
+{{- define "router.containerSecurity" -}}
+securityContext:
+  allowPrivilegeEscalation: false
+  readOnlyRootFilesystem: true
+  capabilities:
+    drop: [ALL]
+{{- end }}
+
+{{- define "router.podIP" -}}
+- name: POD_IP
+  valueFrom:
+    fieldRef:
+      fieldPath: status.podIP
+{{- end }}
+
+{{/* Mistakes that a schema cannot put clearly. */}}
+{{- define "router.check" -}}
+{{- with .Values -}}
+{{- $sources := list .selector .simulator.enabled (and .inferencePool (not .picker.createPool)) | compact | len -}}
+{{- if and .picker.createPool (not (or .selector .simulator.enabled)) -}}
+{{- fail "picker.createPool needs the pods' labels, as in --set selector.app=vllm" -}}
+{{- else if ne $sources 1 -}}
+{{- fail "say where the pods are, with exactly one of selector (--set selector.app=vllm), inferencePool and simulator.enabled" -}}
+{{- else if and (or .picker.createPool .picker.tlsSecret) (not .picker.enabled) -}}
+{{- fail "picker.createPool and picker.tlsSecret need picker.enabled=true" -}}
+{{- else if and .picker.tlsSecret (not .picker.tls) -}}
+{{- fail "picker.tlsSecret is set, but picker.tls is false" -}}
+{{- else if and (or .picker.createPool .simulator.enabled) (ne (include "router.podNamespace" $) $.Release.Namespace) -}}
+{{- fail "podNamespace cannot be used with picker.createPool or simulator.enabled, which work in the release's namespace" -}}
+{{- else if and .redis.url .redis.secretName -}}
+{{- fail "set redis.url or redis.secretName, not both" -}}
+{{- else if gt (int64 .maxBodyMiB) (int64 .maxBufferedMiB) -}}
+{{- fail "maxBodyMiB cannot be more than maxBufferedMiB" -}}
+{{- else if not (or .serviceAccount.create .serviceAccount.name) -}}
+{{- fail "serviceAccount.create=false needs serviceAccount.name" -}}
+{{- end -}}
+{{- end -}}
+{{- end }}

@@ -1,0 +1,185 @@
+{{- include "router.check" . -}}
+{{- $name := include "router.name" . -}}
+{{- $values := .Values -}}
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  {{- include "router.metadata" (list . "router" "") | nindent 2 }}
+spec:
+  replicas: {{ int $values.replicas }}
+  # A new replica turns ready once it has the ledgers, and only then does an old one stop.
+  strategy:
+    type: RollingUpdate
+    rollingUpdate:
+      maxSurge: 1
+      maxUnavailable: 0
+  selector:
+    matchLabels:
+      {{- include "router.matchLabels" (list . "router") | nindent 6 }}
+  template:
+    metadata:
+      labels:
+        {{- include "router.strings" (merge (include "router.labels" (list . "router") | fromYaml) $values.podLabels) | nindent 8 }}
+      {{- $annotations := deepCopy $values.podAnnotations }}
+      {{- with or $values.redis.url (include "router.generatedPassword" .) }}{{ $_ := set $annotations "checksum/redis" (sha256sum .) }}{{ end }}
+      {{- with $annotations }}
+      annotations:
+        {{- include "router.strings" . | nindent 8 }}
+      {{- end }}
+    spec:
+      {{- include "router.podSpec" . | nindent 6 }}
+      serviceAccountName: {{ include "router.serviceAccount" . | quote }}
+      automountServiceAccountToken: true
+      # The rest is for sending the last spans and closing.
+      terminationGracePeriodSeconds: {{ addf $values.drainDelay $values.shutdownTimeout 15 | ceil | int64 }}
+      {{- with $values.affinity }}
+      affinity:
+        {{- toYaml . | nindent 8 }}
+      {{- end }}
+      topologySpreadConstraints:
+        {{- with $values.topologySpreadConstraints }}
+        {{- toYaml . | nindent 8 }}
+        {{- else }}
+        - maxSkew: 1
+          topologyKey: kubernetes.io/hostname
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels:
+              {{- include "router.matchLabels" (list . "router") | nindent 14 }}
+        {{- end }}
+      containers:
+        - name: router
+          image: {{ include "router.image" . | quote }}
+          imagePullPolicy: {{ $values.image.pullPolicy }}
+          args:
+            - serve
+            {{- with include "router.pool" . }}
+            - --inference-pool={{ . }}
+            {{- else }}
+            - --selector={{ include "router.selector" . }}
+            {{- range $values.targetPorts }}
+            - --target-port={{ int . }}
+            {{- end }}
+            {{- end }}
+            - --namespace={{ include "router.podNamespace" . }}
+            - {{ printf "--host=%s" $values.listenAddress | quote }}
+            - --port=8080
+            - --admin-port=9090
+            - --ledger-tokens={{ include "router.text" $values.ledgerTokens }}
+            - --max-wait={{ include "router.text" $values.maxWait }}
+            - --max-body-mib={{ int64 $values.maxBodyMiB }}
+            - --max-buffered-mib={{ int64 $values.maxBufferedMiB }}
+            - --drain-delay={{ include "router.text" $values.drainDelay }}
+            - --shutdown-timeout={{ include "router.text" $values.shutdownTimeout }}
+            {{- if include "router.sharesLedgers" . }}
+            - --pool-name={{ .Release.Namespace }}/{{ $name }}
+            {{- end }}
+            {{- if $values.picker.enabled }}
+            - --ext-proc-port=9002
+            - --ext-proc-health-port=9003
+            {{- if $values.picker.tlsSecret }}
+            - --ext-proc-cert-dir=/tls
+            {{- else if not $values.picker.tls }}
+            - --ext-proc-plaintext
+            {{- end }}
+            {{- end }}
+            {{- if $values.capture.enabled }}
+            - --capture=/capture/$(POD_NAME).jsonl
+            - --capture-max-mib={{ int64 $values.capture.maxMiB }}
+            {{- end }}
+            {{- range $values.extraArgs }}
+            - {{ include "router.text" . | quote }}
+            {{- end }}
+          env:
+            {{- include "router.podIP" . | nindent 12 }}
+            - name: POD_NAME
+              valueFrom:
+                fieldRef:
+                  fieldPath: metadata.name
+            {{- if $values.probeApiKey.secretName }}
+            - name: PREFIX_ROUTER_PROBE_API_KEY
+              valueFrom:
+                secretKeyRef:
+                  name: {{ $values.probeApiKey.secretName | quote }}
+                  key: {{ $values.probeApiKey.secretKey | quote }}
+            {{- end }}
+            {{- if include "router.bundlesRedis" . }}
+            {{- include "router.redisPassword" . | nindent 12 }}
+            - name: PREFIX_ROUTER_REDIS
+              value: redis://:$(REDIS_PASSWORD)@{{ $name }}-redis:6379
+            {{- else if include "router.sharesLedgers" . }}
+            - name: PREFIX_ROUTER_REDIS
+              valueFrom:
+                secretKeyRef:
+                  name: {{ $values.redis.secretName | default (printf "%s-redis" $name) | quote }}
+                  key: {{ $values.redis.secretKey | quote }}
+            {{- end }}
+            {{- with $values.tracing.endpoint }}
+            - name: OTEL_EXPORTER_OTLP_ENDPOINT
+              value: {{ quote . }}
+            - name: OTEL_EXPORTER_OTLP_PROTOCOL
+              value: {{ $values.tracing.protocol }}
+            {{- end }}
+            {{- with $values.extraEnv }}
+            {{- toYaml . | nindent 12 }}
+            {{- end }}
+          ports:
+            - {name: http, containerPort: 8080}
+            - {name: admin, containerPort: 9090}
+            {{- if $values.picker.enabled }}
+            - {name: grpc-ext-proc, containerPort: 9002}
+            - {name: grpc-health, containerPort: 9003}
+            {{- end }}
+          startupProbe:
+            httpGet: {path: /healthz, port: admin}
+            periodSeconds: 1
+            timeoutSeconds: 3
+            failureThreshold: 120
+          # Patient, since a restart cuts every stream. It depends on neither the pods nor the API server.
+          livenessProbe:
+            httpGet: {path: /healthz, port: admin}
+            periodSeconds: 10
+            timeoutSeconds: 5
+            failureThreshold: 6
+          readinessProbe:
+            {{- if $values.picker.enabled }}
+            grpc: {port: 9003, service: readiness}
+            {{- else }}
+            httpGet: {path: /readyz, port: admin}
+            {{- end }}
+            periodSeconds: 2
+            timeoutSeconds: 3
+            failureThreshold: 3
+          resources:
+            {{- include "router.resources" . | nindent 12 }}
+          {{- include "router.containerSecurity" . | nindent 10 }}
+          volumeMounts:
+            - {name: tmp, mountPath: /tmp}
+            {{- if $values.picker.tlsSecret }}
+            - {name: tls, mountPath: /tls, readOnly: true}
+            {{- end }}
+            {{- if $values.capture.enabled }}
+            - {name: capture, mountPath: /capture}
+            {{- end }}
+            {{- with $values.extraVolumeMounts }}
+            {{- toYaml . | nindent 12 }}
+            {{- end }}
+      volumes:
+        - name: tmp
+          emptyDir: {sizeLimit: 64Mi}
+        {{- with $values.picker.tlsSecret }}
+        - name: tls
+          secret: {secretName: {{ quote . }}}
+        {{- end }}
+        {{- if $values.capture.enabled }}
+        - name: capture
+          {{- with $values.capture.claimName }}
+          persistentVolumeClaim: {claimName: {{ quote . }}}
+          {{- else }}
+          # Larger than the file, since a full emptyDir gets the pod evicted.
+          emptyDir: {sizeLimit: {{ add $values.capture.maxMiB 64 }}Mi}
+          {{- end }}
+        {{- end }}
+        {{- with $values.extraVolumes }}
+        {{- toYaml . | nindent 8 }}
+        {{- end }}
