@@ -1,0 +1,238 @@
+"""Checks a pool for whatever costs cache hits, and names the fix for each."""
+
+import asyncio
+from collections import Counter, defaultdict
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager
+from time import monotonic
+from typing import Any, Final, Literal, NamedTuple
+
+from yarl import URL
+
+from router.config import Config
+from router.core import Core
+from router.insight import WINDOW_MINUTES, Insight
+from router.pod import Pod
+from router.pool import Endpoint
+from router.probes import FAILURES, TIMEOUT_SECONDS, new_session
+from router.reply import Reply
+from scorer.engine import SCRAPE_STALE_SECONDS, Engine
+from scorer.prompt import Api
+
+_SIZE_TOLERANCE: Final = 1.1
+_LEDGER_TOLERANCE: Final = 1.25
+_DRIFT: Final = 0.05
+_TOKENS_TO_JUDGE: Final = 2000
+_COUNT_TOLERANCE: Final = 0.1
+_REQUESTS_TO_JUDGE: Final = 5
+# A request sent this long before a scrape has surely reached the engine's scheduler.
+_ARRIVAL_SECONDS: Final = 2.0
+_LARGEST_REPLY: Final = 65_536
+
+
+class Check(NamedTuple):
+    severity: Literal["error", "warning", "note"]
+    problem: str
+    fix: str
+
+
+CHECKS: Final = {
+    "no_pods": Check(
+        "error",
+        "The pool is empty.",
+        "Check that --selector or --inference-pool, and --namespace, match running pods.",
+    ),
+    "unreachable": Check(
+        "error",
+        "Pods do not answer their health check.",
+        "Check that vLLM has started, that the port is right, and that no network policy is in the way.",
+    ),
+    "prefix_caching_off": Check(
+        "error",
+        "Prefix caching is off, so nothing can hit.",
+        "Start vLLM with --enable-prefix-caching.",
+    ),
+    "failing": Check("error", "Pods are ejected for failing requests.", "Read their logs."),
+    "no_metrics": Check(
+        "warning",
+        "Pods give no cache metrics, so ledgers are neither sized nor checked.",
+        "Let the router read /metrics, and start vLLM without --disable-log-stats.",
+    ),
+    "cached_tokens_off": Check(
+        "warning",
+        "Replies do not report cached tokens, so predictions are checked only in bulk.",
+        "Start vLLM with --enable-prompt-tokens-details.",
+    ),
+    "unequal_caches": Check(
+        "warning",
+        "Pods of one model have unequal caches, so the smaller ones evict sooner.",
+        "Unless it is meant, give them the same GPU, --gpu-memory-utilization and --kv-cache-dtype. "
+        "Keep --ledger-tokens at auto, which sizes each ledger for its pod.",
+    ),
+    "hybrid_model": Check(
+        "warning",
+        "The model has sliding-window or Mamba layers, which keep state only at checkpoints.",
+        "Keep --ledger-tokens at auto. Expect hits where a prompt extends an earlier one, and fewer where "
+        "it branches off or shares less than a block.",
+    ),
+    "ledger_size": Check(
+        "warning",
+        "The ledger's size is fixed, and far from the pod's cache.",
+        "Unless the pods have an offload tier, set --ledger-tokens auto (Helm: ledgerTokens).",
+    ),
+    "ledger_drift": Check(
+        "warning",
+        "Predictions differ from what the pods report.",
+        "Set --ledger-tokens auto, or the size that `prefix-router tune` finds in a capture. If it lasts, "
+        "look for traffic that bypasses the router, and for replicas without --redis.",
+    ),
+    "cache_wiped": Check(
+        "note",
+        "A cache was emptied without a restart. The ledger has followed.",
+        "Find what calls /reset_prefix_cache or /sleep, or updates the weights.",
+    ),
+    "counts_disagree": Check(
+        "warning",
+        "The engines count other requests than the router does.",
+        "If they count more, send all traffic through the router, and give its replicas --redis; requests "
+        "with n > 1 also count several times. If fewer, look for slow clients or a proxy that buffers.",
+    ),
+}
+
+
+def examine(insight: Insight) -> dict[str, Any]:
+    """The findings, gravest first, each with the pods that it concerns."""
+    found: dict[str, list[dict[str, str]]] = defaultdict(list)
+    pool = insight.core.pool
+    for check, name, detail in _symptoms(insight):
+        found[check].append({"pod": name, "detail": detail})
+    findings = [
+        {"check": name, **check._asdict(), "pods": found[name]}
+        for name, check in CHECKS.items()
+        if name in found or (name == "no_pods" and not pool.pods)
+    ]
+    return {
+        "ok": all(finding["severity"] == "note" for finding in findings),
+        "pods": len(pool.pods),
+        "findings": findings,
+        "reporting_unknown": [pod.name for pod in pool.ready if pod not in insight.reports_cached],
+    }
+
+
+async def probe_reporting(insight: Insight) -> None:
+    """Ask for one token from each pod that has not shown whether it reports cached tokens."""
+    config = insight.core.config
+    key = config.probe_api_key
+
+    async def ask(pod: Pod) -> None:
+        request = {"prompt": "Hi", "max_tokens": 1}
+        try:
+            async with (
+                asyncio.timeout(TIMEOUT_SECONDS),
+                session.post(pod.url / "v1/completions", json=request, allow_redirects=False) as response,
+            ):
+                reply = Reply(Api.COMPLETIONS, streamed=False)
+                async for chunk in response.content.iter_chunked(_LARGEST_REPLY):
+                    reply.feed(chunk)
+        except FAILURES:
+            return
+        if (usage := reply.usage()).prompt_tokens:
+            insight.reports_cached[pod] = usage.cached_tokens is not None
+
+    async with new_session(config, headers={"Authorization": f"Bearer {key}"} if key else None) as session:
+        await asyncio.gather(
+            *(ask(pod) for pod in insight.core.pool.ready if not insight.reports_cached.get(pod))
+        )
+
+
+@asynccontextmanager
+async def watching(config: Config) -> AsyncIterator[Insight]:
+    """A look at pods that no router stands in front of."""
+    core = Core(config)
+    try:
+        core.pool.update(Endpoint(URL(url)) for url in config.endpoints)
+        await core.pool.first_look()
+        yield Insight(core)
+    finally:
+        await core.pool.close()
+
+
+def _symptoms(insight: Insight) -> Iterator[tuple[str, str, str]]:
+    core = insight.core
+    sent = Counter(
+        engine
+        for exchange in core.open
+        for ticket in exchange.tickets[-1:]
+        if (engine := ticket.engine) and engine.scrape and not ticket.finished
+        if ticket.placed_at < engine.scrape.taken_at - _ARRIVAL_SECONDS
+    )
+    sizes: dict[str | None, dict[str, int]] = defaultdict(dict)
+    for pod in core.pool.pods.values():
+        if not pod.healthy:
+            yield "unreachable", pod.name, "" if pod.wanted else "Kubernetes lists it as not ready"
+            continue
+        yield from ((check, pod.name, detail) for check, detail in _of_pod(insight, pod))
+        for engine in pod.engines.values():
+            for check, detail in (*_of_ledger(insight, engine), *_of_counts(insight, engine, sent[engine])):
+                yield check, engine.name, detail
+            if pod.page and engine.scrape and engine.scrape.cache_tokens:
+                sizes[pod.page.model][engine.name] = engine.scrape.cache_tokens
+    for caches in sizes.values():
+        largest = max(caches.values())
+        for name, size in caches.items():
+            if size * _SIZE_TOLERANCE < largest:
+                yield "unequal_caches", name, f"{size:,} tokens, against {largest:,}"
+
+
+def _of_pod(insight: Insight, pod: Pod) -> Iterator[tuple[str, str]]:
+    core, labels = insight.core, pod.page.cache_config if pod.page else {}
+    scrapes = pod.page.engines.values() if pod.page else ()
+    # Idle pods of a large pool are scraped seldom.
+    patience = SCRAPE_STALE_SECONDS + core.config.probe_interval * (2 + len(core.pool.pods) / 16)
+    if not scrapes or any(scrape.hits is None or scrape.cache_tokens is None for scrape in scrapes):
+        yield "no_metrics", "some of vLLM's cache series are missing" if scrapes else ""
+    elif (age := monotonic() - pod.scraped_at) > patience:
+        yield "no_metrics", f"last read {age:.0f} s ago"
+    if pod.ejected:
+        yield "failing", ""
+    if not all(scrape.caching for scrape in scrapes):
+        yield "prefix_caching_off", ""
+    elif insight.reports_cached.get(pod) is False:
+        yield "cached_tokens_off", ""
+    if labels.get("sliding_window", "").isdecimal():
+        yield "hybrid_model", f"a sliding window of {labels['sliding_window'][:12]} tokens"
+    elif (
+        labels.get("mamba_page_size_padded", "").isdecimal() or labels.get("mamba_block_size", "").isdecimal()
+    ):
+        yield "hybrid_model", f"Mamba layers, and blocks of {labels.get('block_size', '?')[:12]} tokens"
+    elif labels.get("mamba_cache_mode", "none").lower() != "none":
+        yield "hybrid_model", "Mamba layers"
+
+
+def _of_ledger(insight: Insight, engine: Engine) -> Iterator[tuple[str, str]]:
+    audit, size = insight.lately(engine).audit, engine.ledger.capacity
+    settings, room = insight.core.config.scheduler, engine.scrape and engine.scrape.cache_tokens
+    fixed = settings.ledger_tokens and not settings.ledger_adapts
+    if fixed and room and not 1 / _LEDGER_TOLERANCE < size / room < _LEDGER_TOLERANCE:
+        yield "ledger_size", f"{size:,.0f} tokens, for a cache of {room:,}"
+    if audit.prompt >= _TOKENS_TO_JUDGE and audit.false_hits + audit.false_misses > _DRIFT * audit.prompt:
+        hits, misses = audit.false_hits / audit.prompt, audit.false_misses / audit.prompt
+        yield "ledger_drift", f"{hits:.0%} of prompt tokens were false hits and {misses:.0%} false misses"
+    if audit.wipes:
+        yield "cache_wiped", f"{audit.wipes} in the last {WINDOW_MINUTES} minutes"
+
+
+def _of_counts(insight: Insight, engine: Engine, open_here: int) -> Iterator[tuple[str, str]]:
+    lately, scrape = insight.lately(engine), engine.scrape
+    if _exceeds(lately.served, lately.sent):
+        yield "counts_disagree", f"it answered {lately.served:,.0f} requests, and was sent {lately.sent:,}"
+    elif scrape and scrape.running is not None and insight.core.unready() != "starting":
+        held = scrape.running + (scrape.waiting or 0)
+        if _exceeds(held, held - engine.foreign):
+            yield "counts_disagree", f"it has {engine.foreign:,.0f} requests that the router did not send"
+        elif _exceeds(open_here, held):
+            yield "counts_disagree", f"it has {held:,.0f} requests, and the router {open_here:,} open on it"
+
+
+def _exceeds(count: float, other: float) -> bool:
+    return count - other >= max(_REQUESTS_TO_JUDGE, _COUNT_TOLERANCE * other)

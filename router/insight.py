@@ -1,0 +1,118 @@
+"""What the router has learned of its traffic, over the last quarter of an hour and since it started."""
+
+import asyncio
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import replace
+from time import monotonic
+from typing import Final, NamedTuple
+from weakref import WeakKeyDictionary
+
+from prometheus_client.core import Metric
+from prometheus_client.registry import Collector
+
+from router.core import Core
+from router.decisions import Decisions
+from router.exchange import Exchange
+from router.metrics import family, single
+from router.pod import Pod
+from scorer.advice import ACTIONS, Advice, advise
+from scorer.audit import Totals
+from scorer.breakdown import Breakdown, Tally
+from scorer.engine import Engine
+from scorer.prompt import Api
+
+WINDOW_MINUTES: Final = 15
+
+
+class Mark(NamedTuple):
+    """An engine's counts at one time, or their growth since then."""
+
+    sent: int
+    """Requests that the router knows it was sent."""
+    served: float
+    """Requests that it says it has answered."""
+    audit: Totals
+
+
+class Insight(Collector):
+    def __init__(self, core: Core) -> None:
+        self.core = core
+        self.started_at = monotonic()
+        self.decisions = Decisions(core)
+        self.reports_cached: WeakKeyDictionary[Pod, bool] = WeakKeyDictionary()
+        """Whether a pod's usage has cached tokens, once one of its replies has shown."""
+        self._breakdown = Breakdown(core.scheduler.engines)
+        self._tallies = deque([Tally()], maxlen=WINDOW_MINUTES)
+        self._marks: dict[Engine, deque[Mark]] = {}
+        core.observers.append(self._record)
+        core.metrics.registry.register(self)
+
+    def total(self) -> Tally:
+        return self._breakdown.read(monotonic())
+
+    def recent(self) -> Tally:
+        """Minutes without traffic do not count, so this outlasts a lull."""
+        return self.total().since(self._tallies[0])
+
+    def advice(self) -> Advice:
+        if any(engine.scrape and not engine.scrape.caching for engine in self.core.scheduler.engines):
+            return Advice("more_cache", "Prefix caching is off on a pod. Give vLLM --enable-prefix-caching.")
+        recent = self.recent()
+        return advise(recent.tokens, recent.unpredicted)
+
+    def lately(self, engine: Engine) -> Mark:
+        now = _mark(engine)
+        then = self._marks[engine][0] if engine in self._marks else Mark(0, now.served, Totals())
+        audit = {name: getattr(now.audit, name) - getattr(then.audit, name) for name in Totals.__slots__}
+        return Mark(now.sent - then.sent, now.served - then.served, Totals(**audit))
+
+    async def keep_marks(self) -> None:
+        """Note the counts once a minute, and a new engine's as soon as it has been scraped."""
+        due_at = monotonic() + 60
+        while True:
+            await asyncio.sleep(min(1.0, self.core.config.probe_interval) / 2)
+            self._marks = {
+                engine: self._marks.get(engine)
+                or deque([Mark(0, _mark(engine).served, Totals())], maxlen=WINDOW_MINUTES)
+                for engine in self.core.scheduler.engines
+                if engine.scrape
+            }
+            if monotonic() >= due_at:
+                due_at = monotonic() + 60
+                for engine, marks in self._marks.items():
+                    marks.append(_mark(engine))
+                if (tally := self.total()) != self._tallies[-1]:
+                    self._tallies.append(tally)
+
+    def collect(self) -> Iterator[Metric]:
+        total = self.total()
+        tokens = family("prompt_tokens_total", "Prompt tokens, by where they went.", "fate")
+        for fate, count in total.tokens._asdict().items():
+            tokens.add_metric([fate], count)
+        yield tokens
+        yield single(
+            "blind_cached_tokens_total",
+            "Prompt tokens that cache-blind routing would have served from cache, estimated.",
+            total.blind,
+        )
+        advice, chosen = family("advice", "1 for what would help most now.", "action"), self.advice().action
+        for action in ACTIONS:
+            advice.add_metric([action], action == chosen)
+        yield advice
+
+    def _record(self, exchange: Exchange) -> None:
+        now = monotonic()
+        self.decisions.record(exchange, now)
+        api, reply, pod = exchange.route.api, exchange.reply, exchange.pod
+        if not (pod and reply and reply.started) or reply.failed or api is Api.OTHER:
+            return
+        self._breakdown.record(exchange.tickets[-1], now)
+        # Responses has the count whatever the pod's flags, and a stream cut short may lack it.
+        if exchange.usage.prompt_tokens and api is not Api.RESPONSES and exchange.outcome == "ok":
+            self.reports_cached[pod] = exchange.usage.cached_tokens is not None
+
+
+def _mark(engine: Engine) -> Mark:
+    served = engine.scrape.first_tokens if engine.scrape else None
+    return Mark(engine.requests, served or 0.0, replace(engine.audit.totals))

@@ -1,0 +1,66 @@
+"""What the status page shows, as JSON. It holds counts, pod names and request ids, and no prompt."""
+
+from time import monotonic
+from typing import Any, Final
+
+from router.doctor import examine
+from router.insight import WINDOW_MINUTES, Insight
+from router.pod import Pod
+from scorer.breakdown import MEANINGS, Tally
+from scorer.engine import Engine
+
+_DECISIONS_SHOWN: Final = 25
+
+
+def status_of(insight: Insight) -> dict[str, Any]:
+    core = insight.core
+    return {
+        "unready": core.unready(),
+        "uptime_seconds": monotonic() - insight.started_at,
+        "policy": core.config.scheduler.policy,
+        "requests": core.metrics.outcomes.total(),
+        "open_requests": len(core.open),
+        "waiting_requests": len(core.scheduler.waiting),
+        "window_minutes": WINDOW_MINUTES,
+        "recent": _tally(insight.recent()),
+        "total": _tally(insight.total()),
+        "meanings": MEANINGS,
+        "advice": insight.advice()._asdict(),
+        "findings": examine(insight)["findings"],
+        "pods": [_pod(insight, pod, engine) for engine, pod in core.pool.owners.items()],
+        "decisions": insight.decisions.recent(_DECISIONS_SHOWN),
+    }
+
+
+def _tally(tally: Tally) -> dict[str, Any]:
+    tokens = sum(tally.tokens)
+    return {
+        "prompt_tokens": tokens,
+        "breakdown": tally.tokens._asdict(),
+        "hit_rate": tally.tokens.cached / tokens if tokens else None,
+        "blind_hit_rate": min(1.0, tally.blind / tokens) if tokens else None,
+        "saved_tokens": round(tally.tokens.cached - tally.blind),
+    }
+
+
+def _pod(insight: Insight, pod: Pod, engine: Engine) -> dict[str, Any]:
+    audit = insight.lately(engine).audit
+    state = "ejected" if pod.ejected else "ready" if pod.wanted else "not ready"
+    return {
+        "name": engine.name,
+        "state": state if pod.healthy else "unreachable",
+        "requests": engine.requests,
+        "in_flight": engine.in_flight,
+        "foreign": engine.foreign,
+        "backlog_seconds": engine.backlog(monotonic()),
+        "ledger_tokens": round(engine.ledger.capacity),
+        "ledger_fill": engine.ledger.fill,
+        **{
+            name: tokens / audit.prompt if audit.prompt else None
+            for name, tokens in (
+                ("hit_rate", audit.reported),
+                ("false_hit_rate", audit.false_hits),
+                ("false_miss_rate", audit.false_misses),
+            )
+        },
+    }
