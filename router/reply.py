@@ -69,8 +69,9 @@ class Reply:
         counts = dict(reversed(_COUNT.findall(self.tail, at, at + _USAGE_BYTES))) if at >= 0 else {}
         prompt = counts.get(b"prompt_tokens") or counts.get(b"input_tokens")
         if prompt is None:
-            # A stream without usage sends about one event a token.
-            return Usage(None, None, self.events or None)
+            # A stream without usage sends about one event a token, besides [DONE] and chat's opening one.
+            extra = (2 if self.api is Api.CHAT else 1) if self.ended else 0
+            return Usage(None, None, max(1, self.events - extra) if self.events else None)
         cached = counts.get(b"cached_tokens") or counts.get(b"cache_read_input_tokens")
         tokens = int(prompt)
         if self.api is Api.MESSAGES:

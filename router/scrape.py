@@ -1,8 +1,8 @@
 """Reads the few series that routing needs from a vLLM /metrics page, and skips the other 60 KB."""
 
-import math
 import re
 from collections.abc import Iterator
+from itertools import islice
 from typing import Final
 
 from msgspec import Struct
@@ -11,8 +11,9 @@ from scorer.events import Scrape
 
 MOST_RANKS: Final = 256
 _MOST_TOKENS: Final = 1 << 34
-_SAMPLE: Final = re.compile(rb"(\{[^\n]*\})? +(\S+)")
-_LABEL: Final = re.compile(r'(\w+)="((?:[^"\\]|\\.)*)"')
+_LONGEST_LABELS: Final = 8192
+_SAMPLE: Final = rb"(\{[^\n]*\})? +(\S+)"
+_LABEL: Final = re.compile(r'\b(\w+)="((?:[^"\\]|\\.)*)"')
 _SERIES: Final = {
     "running": b"vllm:num_requests_running",
     "waiting": b"vllm:num_requests_waiting",
@@ -69,22 +70,21 @@ def read_page(page: bytes, taken_at: float) -> Page:
 
 
 def _samples(page: bytes, name: bytes) -> Iterator[tuple[dict[str, str], float]]:
-    start = b"\n" + name
-    at = page.find(start)
-    # A metric's samples stand together, so the search ends at the first line that is not one.
-    while at >= 0 and not _SAMPLE.match(page, at + len(start)):
-        at = page.find(start, at + 1)
-    for _ in range(MOST_RANKS):
-        sample = _SAMPLE.match(page, at + len(start)) if at >= 0 and page.startswith(start, at) else None
-        if not sample:
-            return
-        at = page.find(b"\n", sample.end())
+    pattern = re.compile(b"\n" + name + _SAMPLE)
+    at = page.find(b"\n" + name)
+    first = pattern.search(page, at) if at >= 0 else None
+    if not first:
+        return
+    # A metric's samples all come before the next one's comments.
+    end = page.find(b"\n#", first.end())
+    for sample in islice(pattern.finditer(page, first.start(), len(page) if end < 0 else end), MOST_RANKS):
         try:
             value = float(sample[2])
         except ValueError:
             continue
-        if math.isfinite(value) and 0 <= value < 1e18:
-            yield dict(_LABEL.findall((sample[1] or b"")[:8192].decode(errors="replace"))), value
+        if 0 <= value < 1e18:
+            labels = (sample[1] or b"")[:_LONGEST_LABELS].decode(errors="replace")
+            yield dict(_LABEL.findall(labels)), value
 
 
 def _rank(labels: dict[str, str]) -> int:

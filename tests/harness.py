@@ -6,13 +6,18 @@ import random
 from dataclasses import dataclass
 
 import aiohttp
-from prometheus_client.parser import text_string_to_metric_families
+from aiohttp import web
 
 from router.config import Config
+from router.launch import read_metrics
 from router.service import Service
 from sim.pod import Pod, PodConfig
 
 INSTANT = PodConfig(time_scale=0)
+ZERO_WHEN_IDLE = (
+    *("requests_in_flight", "waiting_requests", "buffered_bytes"),
+    *("pod_requests_in_flight", "pod_ledger_pinned_tokens"),
+)
 
 
 def words(count, seed):
@@ -25,6 +30,45 @@ async def until(condition, seconds=20):
     async with asyncio.timeout(seconds):
         while not condition():
             await asyncio.sleep(0.01)
+
+
+class Faulty(Pod):
+    """A pod on which `fault(request, handler)` answers inference, and `faults[path]` a probe, while set."""
+
+    def __init__(self, fault=None, config=INSTANT, **options):
+        self.fault, self.faults = fault, {}
+
+        @web.middleware
+        async def intercept(request, handler):
+            is_probe = request.path in ("/health", "/metrics", "/v1/models")
+            fault = self.faults.get(request.path) if is_probe else self.fault
+            return await (fault(request, handler) if fault else handler(request))
+
+        super().__init__(config, middlewares=[intercept], **options)
+
+
+def answering(status, body=b'{"error":{"message":"from the pod"}}', content_type="application/json"):
+    async def fault(request, handler):
+        return web.Response(status=status, body=body, content_type=content_type)
+
+    return fault
+
+
+async def hanging(request, handler):
+    await asyncio.Event().wait()
+
+
+async def open_stream(request, *chunks):
+    response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
+    await response.prepare(request)
+    for chunk in chunks:
+        await response.write(chunk)
+    return response
+
+
+def http_request(path, body, *headers):
+    lines = [f"POST {path} HTTP/1.1", "Host: router", "Content-Type: application/json", *headers]
+    return "\r\n".join([*lines, f"Content-Length: {len(body)}", "", ""]).encode() + body
 
 
 @dataclass
@@ -51,16 +95,26 @@ class Rig:
         await response.read()
         return response
 
+    @contextlib.asynccontextmanager
+    async def socket(self, sent=b""):
+        """A bare connection to the router, which is cut at the end."""
+        reader, writer = await asyncio.open_connection("127.0.0.1", self.service.port)
+        try:
+            writer.write(sent)
+            yield reader, writer
+        finally:
+            writer.transport.abort()
+
     async def metric(self, name, **labels):
         """The sum of a metric's series that have these labels."""
-        async with self.http.get(self.admin_url + "/metrics") as response:
-            families = text_string_to_metric_families(await response.text())
-        return sum(
-            sample.value
-            for family in families
-            for sample in family.samples
-            if sample.name == f"prefix_router_{name}" and labels.items() <= sample.labels.items()
-        )
+        return (await read_metrics(self.admin_url)).total(name, **labels)
+
+    async def settled(self):
+        """Wait until nothing is open, then check that every count is back at exactly zero."""
+        await until(lambda: not self.service.core.open)
+        metrics = await read_metrics(self.admin_url)
+        for name in ZERO_WHEN_IDLE:
+            assert metrics.total(name) == 0, name
 
 
 @contextlib.asynccontextmanager
