@@ -1,0 +1,168 @@
+# For promtool. In each test one router or pod is at fault, and the others must stay quiet.
+rule_files: [../../deploy/helm/files/alerts.yaml]
+tests:
+  - name: LedgerDrift
+    interval: 1m
+    input_series:
+      - series: prefix_router_pod_checked_prompt_tokens_total{job="r",endpoint="drifting"}
+        values: 0+60000x30
+      - series: prefix_router_pod_false_hit_tokens_total{job="r",endpoint="drifting"}
+        values: 0+6000x30
+      - series: prefix_router_pod_false_miss_tokens_total{job="r",endpoint="drifting"}
+        values: 0+6000x30
+      - series: prefix_router_pod_checked_prompt_tokens_total{job="r",endpoint="right"}
+        values: 0+60000x30
+      - series: prefix_router_pod_false_hit_tokens_total{job="r",endpoint="right"}
+        values: 0+600x30
+      - series: prefix_router_pod_false_miss_tokens_total{job="r",endpoint="right"}
+        values: 0+600x30
+      - series: prefix_router_pod_checked_prompt_tokens_total{job="r",endpoint="idle"}
+        values: 0+60x30
+      - series: prefix_router_pod_false_hit_tokens_total{job="r",endpoint="idle"}
+        values: 0+30x30
+      - series: prefix_router_pod_false_miss_tokens_total{job="r",endpoint="idle"}
+        values: 0+30x30
+    alert_rule_test:
+      - {alertname: PrefixRouterLedgerDrift, eval_time: 10m, exp_alerts: []}
+      - alertname: PrefixRouterLedgerDrift
+        eval_time: 25m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: r, endpoint: drifting}
+            exp_annotations:
+              summary: The ledger of drifting is wrong about 20% of prompt tokens.
+              description: Look for traffic that bypasses the router, a fixed ledgerTokens of the wrong size, or replicas that do not share.
+
+  - name: DiscoveryStale
+    interval: 1m
+    input_series:
+      - series: prefix_router_discovery_age_seconds{job="r",instance="cut-off"}
+        values: 0+60x10
+      - series: prefix_router_discovery_age_seconds{job="r",instance="blip"}
+        values: 5 5 5 5 65 5 5
+    alert_rule_test:
+      - {alertname: PrefixRouterDiscoveryStale, eval_time: 3m, exp_alerts: []}
+      - alertname: PrefixRouterDiscoveryStale
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: r, instance: cut-off}
+            exp_annotations:
+              summary: cut-off has not heard from the API server for 5m 0s.
+              description: It serves the pods that it last knew and will not see new ones. Its log gives the cause.
+
+  - name: ScrapeStale
+    interval: 1m
+    input_series:
+      - series: prefix_router_pod_scrape_age_seconds{job="r",endpoint="mute"}
+        values: 0+60x10
+      - series: prefix_router_pod_up{job="r",endpoint="mute"}
+        values: 1+0x10
+      - series: prefix_router_pod_scrape_age_seconds{job="r",endpoint="loading"}
+        values: 0+60x10
+      - series: prefix_router_pod_up{job="r",endpoint="loading"}
+        values: 0+0x10
+      - series: prefix_router_pod_scrape_age_seconds{job="r",endpoint="fine"}
+        values: 1+0x10
+      - series: prefix_router_pod_up{job="r",endpoint="fine"}
+        values: 1+0x10
+    alert_rule_test:
+      - {alertname: PrefixRouterScrapeStale, eval_time: 5m, exp_alerts: []}
+      - alertname: PrefixRouterScrapeStale
+        eval_time: 9m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: r, endpoint: mute}
+            exp_annotations:
+              summary: The metrics of mute cannot be read.
+              description: Routing goes on from the router's own counts, blind to other traffic on the pod. Check its /metrics.
+
+  - name: PodEjected
+    interval: 1m
+    input_series:
+      - series: prefix_router_pod_ejections_total{job="r",endpoint="failing"}
+        values: 0+2x10
+      - series: prefix_router_pod_ejections_total{job="r",endpoint="once"}
+        values: 0 1+0x10
+    alert_rule_test:
+      - {alertname: PrefixRouterPodEjected, eval_time: 4m, exp_alerts: []}
+      - alertname: PrefixRouterPodEjected
+        eval_time: 7m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: r, endpoint: failing}
+            exp_annotations:
+              summary: failing keeps being ejected for failing requests.
+              description: Its traffic goes to the other pods. Read that pod's log.
+
+  - name: EventLoopLag
+    interval: 1m
+    input_series:
+      - series: prefix_router_event_loop_lag_seconds_bucket{job="r",instance="busy",le="0.1"}
+        values: 0+60x10
+      - series: prefix_router_event_loop_lag_seconds_bucket{job="r",instance="busy",le="0.25"}
+        values: 0+120x10
+      - series: prefix_router_event_loop_lag_seconds_bucket{job="r",instance="busy",le="+Inf"}
+        values: 0+120x10
+      - series: prefix_router_event_loop_lag_seconds_bucket{job="r",instance="calm",le="0.1"}
+        values: 0+119x10
+      - series: prefix_router_event_loop_lag_seconds_bucket{job="r",instance="calm",le="0.25"}
+        values: 0+120x10
+      - series: prefix_router_event_loop_lag_seconds_bucket{job="r",instance="calm",le="+Inf"}
+        values: 0+120x10
+    alert_rule_test:
+      - {alertname: PrefixRouterEventLoopLag, eval_time: 3m, exp_alerts: []}
+      - alertname: PrefixRouterEventLoopLag
+        eval_time: 8m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: r, instance: busy}
+            exp_annotations:
+              summary: busy is short of CPU, which delays every token.
+              description: Remove any CPU limit, or add replicas.
+
+  - name: LineFull
+    interval: 1m
+    input_series:
+      - series: prefix_router_requests_total{job="r",outcome="line_full"}
+        values: 0+0x5 10+10x10
+      - series: prefix_router_requests_total{job="r",outcome="rejected"}
+        values: 0+100x15
+    alert_rule_test:
+      - {alertname: PrefixRouterLineFull, eval_time: 5m, exp_alerts: []}
+      - alertname: PrefixRouterLineFull
+        eval_time: 12m
+        exp_alerts:
+          - exp_labels: {severity: critical, job: r}
+            exp_annotations:
+              summary: The router is refusing requests with 429.
+              description: The waiting line, or the memory for request bodies, is full. Add vLLM pods.
+
+  - name: RedisDown
+    interval: 1m
+    input_series:
+      - series: prefix_router_redis_up{job="r",instance="alone"}
+        values: 1 0+0x10
+      - series: prefix_router_redis_up{job="r",instance="back"}
+        values: 1 0 0 1+0x10
+    alert_rule_test:
+      - {alertname: PrefixRouterRedisDown, eval_time: 3m, exp_alerts: []}
+      - alertname: PrefixRouterRedisDown
+        eval_time: 8m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: r, instance: alone}
+            exp_annotations:
+              summary: alone cannot reach Redis.
+              description: It routes by its own traffic alone, which lowers the hit rate.
+
+  - name: NoReadyPods
+    interval: 1m
+    input_series:
+      - series: prefix_router_ready_pods{job="r",instance="starting"}
+        values: 0+0x10
+      - series: prefix_router_ready_pods{job="r",instance="running"}
+        values: 4+0x4 0+0x5
+    alert_rule_test:
+      - {alertname: PrefixRouterNoReadyPods, eval_time: 4m, exp_alerts: []}
+      - alertname: PrefixRouterNoReadyPods
+        eval_time: 8m
+        exp_alerts:
+          - exp_labels: {severity: critical, job: r}
+            exp_annotations:
+              summary: The router has no pod to send requests to.
+              description: /readyz on the admin port says why.

@@ -1,0 +1,137 @@
+"""The chart, installed and running, and clients that keep talking to it."""
+
+import asyncio
+import contextlib
+import itertools
+import random
+
+import aiohttp
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests.cluster.kubelet import Kubelet
+from tests.harness import until, words
+
+PATIENCE = 120
+_ON_LOOPBACK = {
+    "listenAddress": "$(POD_IP)",
+    "extraArgs": ["--debug-headers"],
+    "drainDelay": 2,
+    "simulator": {"enabled": True, "replicas": 2, "extraArgs": ["--time-scale=0.5"]},
+}
+_CLIENTS = 4
+_TURNS = 8
+
+
+class Release:
+    def __init__(self, namespace, kubelet, http):
+        self.namespace, self.kubelet, self.http = namespace, kubelet, http
+        self.answered = 0
+        self.failures = []
+        self.open_streams = 0
+        self.may_stream = True
+        self._seeds = itertools.count()
+
+    @property
+    def routers(self):
+        return self.kubelet.serving("router")
+
+    @property
+    def engines(self):
+        return {f"{pod.address}:8000": pod for pod in self.kubelet.serving("simulator")}
+
+    async def upgrade(self, **values):
+        await self.namespace.install(**_ON_LOOPBACK | values)
+
+    async def settle(self, engines, routers=1, without=()):
+        """Wait until just so many pods run, and every router knows it."""
+
+        def is_steady():
+            pods = [pod for pod in self.kubelet.pods.values() if pod.component != "redis"]
+            counts = len(self.engines), len(self.routers), len(pods)
+            return counts == (engines, routers, engines + routers) and not set(without) & set(pods)
+
+        await until(is_steady, PATIENCE)
+        async with asyncio.timeout(PATIENCE):
+            for router in self.routers:
+                while await self.series(router, "pod_up") != dict.fromkeys(self.engines, 1):
+                    await asyncio.sleep(0.1)
+
+    async def flow(self, requests=20):
+        goal = self.answered + requests
+        await until(lambda: self.answered >= goal or self.failures, PATIENCE)
+        assert not self.failures
+
+    async def page(self, router):
+        async with self.http.get(router.url("admin") + "/metrics") as reply:
+            return await reply.text()
+
+    async def series(self, router, name):
+        """A metric's values, by endpoint."""
+        families = text_string_to_metric_families(await self.page(router))
+        samples = (sample for family in families for sample in family.samples)
+        return {s.labels.get("endpoint"): s.value for s in samples if s.name == f"prefix_router_{name}"}
+
+    async def wait_for(self, name, condition):
+        """Wait until a metric without labels meets the condition on every router."""
+        async with asyncio.timeout(PATIENCE):
+            for router in self.routers:
+                while not condition((await self.series(router, name))[None]):
+                    await asyncio.sleep(0.2)
+
+    async def ask(self, prompt, stream=False):
+        """Gives the endpoint that answered, and the tokens that were predicted cached there."""
+        body = {"model": "m", "prompt": prompt, "max_tokens": 16, "stream": stream}
+        url = random.choice(self.routers).url("http") + "/v1/completions"
+        self.open_streams += stream
+        try:
+            async with self.http.post(url, json=body) as reply:
+                text = await reply.text()
+        finally:
+            self.open_streams -= stream
+        assert reply.status == 200 and ("[DONE]" if stream else "usage") in text, text
+        return reply.headers["X-Prefix-Router-Pod"], int(reply.headers["X-Prefix-Router-Predicted-Tokens"])
+
+    async def plant(self):
+        """Leave a long prompt on every engine."""
+        planted = {}
+        async with asyncio.timeout(PATIENCE):
+            while planted.keys() != self.engines.keys():
+                prompt = words(3000, next(self._seeds))
+                planted[(await self.ask(prompt))[0]] = prompt
+        return planted
+
+    async def remembered(self, planted):
+        """The endpoints whose ledgers still hold their planted prompt."""
+        answers = {endpoint: await self.ask(prompt) for endpoint, prompt in planted.items()}
+        return {home for home, (endpoint, tokens) in answers.items() if endpoint == home and tokens > 2000}
+
+    @contextlib.asynccontextmanager
+    async def traffic(self):
+        clients = [asyncio.create_task(self._converse()) for _ in range(_CLIENTS)]
+        try:
+            await self.flow()
+            yield
+            await self.flow()
+        finally:
+            for client in clients:
+                client.cancel()
+            await asyncio.wait(clients)
+
+    async def _converse(self):
+        for seed in self._seeds:
+            for turn in range(_TURNS):
+                try:
+                    await self.ask(words(200 + 40 * turn, seed), stream=self.may_stream and turn % 4 > 0)
+                    self.answered += 1
+                except Exception as error:
+                    self.failures.append(error)
+                await asyncio.sleep(0.1)
+
+
+@contextlib.asynccontextmanager
+async def installed(namespace, image, folder, **values):
+    async with Kubelet(namespace, image, folder).running() as kubelet, aiohttp.ClientSession() as http:
+        release = Release(namespace, kubelet, http)
+        await release.upgrade(**values)
+        await release.settle(engines=2, routers=values.get("replicas", 1))
+        yield release

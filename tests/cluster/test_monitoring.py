@@ -1,0 +1,117 @@
+"""The metrics, the dashboard and the alerts, judged by a real Prometheus."""
+
+import asyncio
+import contextlib
+import json
+import re
+from pathlib import Path
+
+import aiohttp
+import yaml
+
+from tests.cluster.control_plane import CHART, PROMETHEUS, ROOT, daemon, free_port, run
+from tests.cluster.release import PATIENCE, installed
+
+PROMTOOL = PROMETHEUS / "promtool"
+ALERT_TESTS = Path(__file__).with_name("alert_tests.yaml")
+EVERY_PART = {
+    "replicas": 2,
+    "picker": {"enabled": True, "createPool": True, "tlsSecret": "picker-tls"},
+    "capture": {"enabled": True},
+    "serviceMonitor": {"enabled": True},
+    "alerts": {"enabled": True},
+    "dashboard": {"enabled": True},
+}
+
+
+def alerts_in(rules):
+    return {rule["alert"]: rule["expr"] for group in rules["groups"] for rule in group["rules"]}
+
+
+def test_every_alert_fires_when_it_should_and_not_otherwise():
+    assert "SUCCESS" in run(PROMTOOL, "test", "rules", ALERT_TESTS).stdout
+    cases = [
+        case for test in yaml.safe_load(ALERT_TESTS.read_text())["tests"] for case in test["alert_rule_test"]
+    ]
+    fired = {case["alertname"] for case in cases if case["exp_alerts"]}
+    assert fired == alerts_in(yaml.safe_load((CHART / "files/alerts.yaml").read_text())).keys()
+
+
+async def create_certificate(namespace, folder):
+    key, certificate = folder / "tls.key", folder / "tls.crt"
+    options = ("-x509", "-newkey", "rsa:2048", "-nodes", "-subj", "/CN=picker")
+    run("openssl", "req", *options, "-keyout", key, "-out", certificate)
+    await namespace.kubectl("create", "secret", "tls", "picker-tls", f"--key={key}", f"--cert={certificate}")
+
+
+@contextlib.asynccontextmanager
+async def prometheus(release, rules, folder):
+    """Scrapes as the Prometheus Operator would for the release's ServiceMonitor. Gives a way to query."""
+    [monitor] = (await release.namespace.get("servicemonitor/prefix-router"))["spec"]["endpoints"]
+    targets = [router.url(monitor["port"]).removeprefix("http://") for router in release.routers]
+    labels = {"namespace": release.namespace.name, "endpoint": monitor["port"]}
+    job = {
+        "job_name": "prefix-router-admin",
+        "scrape_interval": "1s",
+        "static_configs": [{"targets": targets, "labels": labels}],
+        "relabel_configs": json.loads(
+            json.dumps(monitor["relabelings"]).replace("targetLabel", "target_label")
+        ),
+    }
+    (folder / "rules.yaml").write_text(yaml.safe_dump(rules))
+    (folder / "prometheus.yml").write_text(
+        yaml.safe_dump({"scrape_configs": [job], "rule_files": ["rules.yaml"]})
+    )
+    address = f"127.0.0.1:{free_port()}"
+
+    async def query(expression):
+        with contextlib.suppress(aiohttp.ClientConnectionError):
+            async with release.http.post(
+                f"http://{address}/api/v1/query", data={"query": expression}
+            ) as reply:
+                if reply.status != 503:
+                    assert reply.ok, await reply.text()
+                    return [
+                        each for each in (await reply.json())["data"]["result"] if each["value"][1] != "NaN"
+                    ]
+        return []
+
+    options = ("--config.file=prometheus.yml", "--storage.tsdb.path=data", f"--web.listen-address={address}")
+    with daemon(folder, PROMETHEUS / "prometheus", *options):
+        yield query
+
+
+async def test_every_query_finds_data_in_a_release_with_every_part_on(namespace, image, tmp_path):
+    await create_certificate(namespace, tmp_path)
+    async with installed(namespace, image, tmp_path, **EVERY_PART) as release, release.traffic():
+        rules = (await namespace.get("prometheusrule/prefix-router"))["spec"]
+        [dashboard] = (await namespace.get("configmap/prefix-router-dashboard"))["data"].values()
+        variables = {"$__rate_interval": "30s", "$namespace": namespace.name, "$job": "prefix-router"}
+        for variable, value in variables.items():
+            dashboard = dashboard.replace(variable, value)
+        panels = json.loads(dashboard)["panels"]
+        queries = {target["expr"] for panel in panels for target in panel.get("targets", ())}
+        by_pod = [
+            t["expr"] for p in panels for t in p.get("targets", ()) if t["legendFormat"] == "{{endpoint}}"
+        ]
+        [trigger] = yaml.safe_load((ROOT / "deploy/examples/keda.yaml").read_text())["spec"]["triggers"]
+        queries.add(trigger["metadata"]["query"].replace('"llm"', f'"{namespace.name}"'))
+        alerts = alerts_in(rules).values()
+        queries.update(selector for alert in alerts for selector in re.findall(r"\w+\{.*?\}", alert))
+
+        async with prometheus(release, rules, tmp_path) as query:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(PATIENCE):
+                    while queries := {each for each in queries if not await query(each)}:
+                        await asyncio.sleep(1)
+            assert not queries
+            assert by_pod
+            for expression in by_pod:
+                assert {
+                    each["metric"]["endpoint"] for each in await query(expression)
+                } <= release.engines.keys()
+            assert not await query(alerts_in(rules)["PrefixRouterNoReadyPods"])
+
+        for router in release.routers:
+            run(PROMTOOL, "check", "metrics", stdin=await release.page(router))
+            assert (router.folder / "capture" / f"{router.name}.jsonl").exists()

@@ -1,0 +1,274 @@
+"""Discovery against a scripted API server, for faults that a real one is slow to show."""
+
+import asyncio
+import contextlib
+import json
+import logging
+from pathlib import Path
+
+import pytest
+from aiohttp import web
+
+from router.kube import mirror
+from scorer.errors import UserError
+from sim.pod import Pod
+from tests.harness import INSTANT, router_for, until, words
+from tests.kubeconfig import write_kubeconfig
+
+
+class ApiServer:
+    def __init__(self):
+        self.pods = {}
+        self.token = "first"
+        self.forbidden = set()
+        self.mute = False
+        self.asked = []
+        self.watches = set()
+        self._version = self._oldest = 1
+        self._history = []
+
+    def put(self, name, *, address="127.0.0.1", ready=True, restarts=(0, 0), phase="Running", **metadata):
+        counts = zip(("vllm", "sidecar"), restarts, strict=True)
+        self.pods[name] = {
+            "metadata": {"name": name, "uid": name} | metadata,
+            "spec": {"containers": [{"name": "vllm", "ports": [{"containerPort": self.pod_port}]}]},
+            "status": {
+                "phase": phase,
+                "conditions": [{"type": "Ready", "status": str(ready)}],
+                "containerStatuses": [{"name": each, "restartCount": count} for each, count in counts],
+            }
+            | ({"podIP": address} if address else {}),
+        }
+        self._send("MODIFIED", self.pods[name])
+
+    def remove(self, name):
+        self._send("DELETED", self.pods.pop(name))
+
+    def end_watches(self):
+        for watch in self.watches:
+            watch.put_nowait(None)
+        self.watches.clear()
+
+    def compact(self):
+        self._oldest = self._version
+
+    async def handle(self, request):
+        verb = "watch" if request.query.get("watch") == "true" else "list"
+        self.asked.append((verb, request.path))
+        if self.mute:
+            await asyncio.Future()
+        if request.headers.get("Authorization") != f"Bearer {self.token}":
+            return web.json_response({"code": 401, "message": "Unauthorized"}, status=401)
+        if verb in self.forbidden:
+            return web.json_response({"code": 403, "message": "forbidden"}, status=403)
+        if not request.path.endswith("/pods"):
+            return web.Response(status=404, text="404 page not found")
+        if verb == "list":
+            return web.json_response(
+                {"metadata": {"resourceVersion": str(self._version)}, "items": [*self.pods.values()]}
+            )
+        return await self._watch(request, int(request.query["resourceVersion"]))
+
+    async def _watch(self, request, since):
+        if since < self._oldest:
+            return web.Response(text='{"type": "ERROR", "object": {"code": 410, "message": "too old"}}\n')
+        lines = asyncio.Queue()
+        for line in self._history[since - 1 :]:
+            lines.put_nowait(line)
+        self.watches.add(lines)
+        response = web.StreamResponse()
+        await response.prepare(request)
+        while line := await lines.get():
+            await response.write(line[:40])
+            await asyncio.sleep(0)
+            await response.write(line[40:])
+        return response
+
+    def _send(self, kind, pod):
+        self._version += 1
+        pod["metadata"]["resourceVersion"] = str(self._version)
+        self._history.append(json.dumps({"type": kind, "object": pod}).encode() + b"\n")
+        for watch in self.watches:
+            watch.put_nowait(self._history[-1])
+
+
+@pytest.fixture
+async def api(tmp_path):
+    api = ApiServer()
+    runner = web.ServerRunner(web.Server(api.handle, handler_cancellation=True), shutdown_timeout=0.01)
+    await runner.setup()
+    await web.TCPSite(runner, "127.0.0.1", 0).start()
+    api.token_file = tmp_path / "token"
+    api.token_file.write_text("first\n")
+    cluster = {"server": f"http://127.0.0.1:{runner.addresses[0][1]}"}
+    api.kubeconfig = write_kubeconfig(tmp_path / "config", cluster, {"tokenFile": "token"}, namespace="llm")
+    yield api
+    await runner.cleanup()
+
+
+@contextlib.asynccontextmanager
+async def discovering(api, **config):
+    """A router that has found pod "a", with `remembers()` true of a prompt sent there."""
+    async with Pod(INSTANT) as pod:
+        api.pod_port = pod.port
+        api.put("a")
+        usual = {"selector": "app=vllm", "target_ports": (pod.port,), "kubeconfig": api.kubeconfig}
+        async with router_for([pod], endpoints=(), **usual | config) as rig:
+            rig.pool = rig.service.core.pool
+            await until(lambda: rig.pool.ready)
+            assert not await remembers(rig)
+            yield rig
+
+
+async def remembers(rig):
+    response = await rig.post("/v1/completions", prompt=words(1000, 0))
+    return int(response.headers["X-Prefix-Router-Predicted-Tokens"]) > 0
+
+
+async def caught_up(api, rig):
+    """Events come in order, so once a later one shows, the earlier ones have been applied."""
+    before = len(rig.pool.pods)
+    api.put("marker", address="::1", ready=False)
+    await until(lambda: len(rig.pool.pods) == before + 1)
+    api.remove("marker")
+    await until(lambda: len(rig.pool.pods) == before)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda api: api.put("a", deletionTimestamp="2027-01-01T00:00:00Z"),
+        lambda api: api.put("a", ready=False),
+        lambda api: api.put("a", address=None),
+        lambda api: api.put("a", phase="Failed"),
+        lambda api: api.put("a", annotations={"inference.networking.k8s.io/active-ports": "1, 2"}),
+        lambda api: api.remove("a"),
+    ],
+    ids=["terminating", "unready", "no address", "ended", "port not active", "relabelled"],
+)
+async def test_a_pod_that_leaves_gets_no_new_request_and_finishes_its_streams(api, change):
+    async with discovering(api) as rig:
+        engine = rig.pods[0].engines[0]
+        engine.time_scale = 1000
+        stream = asyncio.create_task(rig.post("/v1/completions", prompt="hello", stream=True))
+        await until(lambda: engine.jobs)
+        change(api)
+        await until(lambda: not rig.pool.ready)
+        assert (await rig.post("/v1/completions", prompt="hello")).status == 503
+        engine.time_scale = 0
+        assert "[DONE]" in await (await stream).text()
+
+
+@pytest.mark.parametrize(
+    ("change", "kept"),
+    [
+        ({"restarts": (1, 0)}, False),
+        ({"uid": "another"}, False),
+        ({"restarts": (0, 1)}, True),
+        ({"ready": False}, True),
+    ],
+    ids=["engine restart", "new pod at the address", "sidecar restart", "readiness blip"],
+)
+async def test_only_a_new_engine_starts_with_an_empty_ledger(api, change, kept):
+    async with discovering(api) as rig:
+        api.put("a", **change)
+        await caught_up(api, rig)
+        api.put("a", **change | {"ready": True})
+        await until(lambda: rig.pool.ready)
+        assert await remembers(rig) == kept
+
+
+async def test_of_two_pods_at_one_address_the_ready_one_counts(api):
+    async with discovering(api) as rig:
+        api.put("stale", ready=False)
+        await caught_up(api, rig)
+        assert await remembers(rig)
+
+
+async def test_a_watch_that_ends_is_resumed_and_one_too_old_lists_again(api):
+    async with discovering(api) as rig:
+        api.end_watches()
+        api.put("b", address="::1", ready=False)
+        await until(lambda: len(rig.pool.pods) == 2)
+        assert api.asked.count(("list", "/api/v1/namespaces/llm/pods")) == 1
+
+        api.end_watches()
+        api.remove("b")
+        api.compact()
+        await until(lambda: len(rig.pool.pods) == 1)
+        assert await remembers(rig)
+        assert await rig.metric("discovery_errors_total") == 0
+
+
+async def test_a_mute_server_is_given_up_while_the_known_pods_serve(api, monkeypatch):
+    monkeypatch.setattr(mirror, "WATCH_SECONDS", 0)
+    monkeypatch.setattr(mirror, "GRACE_SECONDS", 0.5)
+    async with discovering(api) as rig:
+        api.mute, asked = True, len(api.asked)
+        await until(lambda: len(api.asked) > asked)
+        await asyncio.sleep(0.5)
+        assert await rig.metric("discovery_age_seconds") >= 0.5
+        assert await rig.metric("discovery_errors_total") >= 1
+        assert await remembers(rig) and rig.service.unready() is None
+
+
+async def test_a_rotated_token_is_picked_up(api):
+    async with discovering(api) as rig:
+        api.token = "second"
+        api.token_file.write_text("second\n")
+        api.end_watches()
+        await caught_up(api, rig)
+        assert await remembers(rig)
+
+
+async def test_a_missing_permission_is_logged_by_name(api, caplog):
+    api.forbidden = {"watch"}
+    async with discovering(api):
+        await until(lambda: any(record.levelno == logging.WARNING for record in caplog.records))
+    assert "cannot watch pods in namespace llm: permission denied" in str([vars(r) for r in caplog.records])
+
+
+async def test_a_missing_crd_shows_in_readiness(api):
+    async with router_for([], inference_pool="pool", kubeconfig=api.kubeconfig) as rig:
+        await until(lambda: "CRD" in rig.service.unready())
+        assert (await rig.http.get(rig.admin_url + "/healthz")).status == 200
+
+
+async def test_replaced_pods_leave_no_series_behind(api):
+    async with discovering(api) as rig:
+
+        async def lines():
+            return (await (await rig.http.get(rig.admin_url + "/metrics")).text()).count("\n")
+
+        before = await lines()
+        api.put("0", address="127.1.0.1", ready=False)
+        for number in range(1, 500):
+            api.put(str(number), address=f"127.1.{number // 250}.{number % 250 + 1}", ready=False)
+            api.remove(str(number - 1))
+        await until(lambda: any(url.host == "127.1.1.250" for url in rig.pool.pods))
+        api.remove("499")
+        await until(lambda: len(rig.pool.pods) == 1)
+        assert await lines() == before
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [(None, "no such file"), ("", "config"), ("users: [token: hunter2", "config"), ("{}", "current-context")],
+)
+async def test_an_unusable_kubeconfig_is_one_line(tmp_path, text, cause):
+    if text is not None:
+        (tmp_path / "config").write_text(text)
+    with pytest.raises(UserError, match=cause) as refusal:
+        async with router_for([], selector="app=vllm", kubeconfig=tmp_path / "config"):
+            pass
+    assert "\n" not in str(refusal.value) and "hunter2" not in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("config", "cause"),
+    [({"selector": " "}, "blank"), ({"inference_pool": "p", "target_ports": (1,)}, "--target-port")],
+)
+async def test_flags_that_make_no_sense_are_refused(config, cause):
+    with pytest.raises(UserError, match=cause):
+        async with router_for([], kubeconfig=Path("unread"), **config):
+            pass
