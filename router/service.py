@@ -145,12 +145,16 @@ def _log_request(exchange: Exchange) -> None:
     )
 
 
-async def serve(config: Config) -> None:
-    """Run until SIGTERM or SIGINT. A second signal cuts the drain short."""
-    # Each open request takes two descriptors, and the usual soft limit is 1,024.
+def raise_file_limit() -> None:
+    """Each open request takes two descriptors, and the usual soft limit is 1,024."""
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     with contextlib.suppress(ValueError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+
+
+async def serve(config: Config) -> None:
+    """Run until SIGTERM or SIGINT. A second signal cuts the drain short."""
+    raise_file_limit()
     signals: asyncio.Queue[int] = asyncio.Queue()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)

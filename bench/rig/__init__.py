@@ -1,0 +1,1 @@
+"""What the router's own benchmarks share: pods that cost little, load, and measuring a process."""
