@@ -7,7 +7,6 @@ import asyncio
 import os
 import socket
 import subprocess
-import sys
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from typing import Any
@@ -19,6 +18,7 @@ from bench.replays.contest import Contest
 from bench.replays.lab import ROOT, SYNTHETIC, TRACE_FILES, Case, Lab
 from bench.replays.markdown import table, verdict
 from bench.replays.scale import REPLAY
+from router.launch import launch_router
 from sim.pod.launch import launch_pods
 
 PEERS = ROOT / ".cache" / "peers" / "bin"
@@ -44,6 +44,7 @@ def live(lab: Lab) -> None:
                         for name in ("goodput", "ttft_p50", "ttft_p99")
                     ),
                     run["refused"],
+                    run["blind"],
                 ]
             )
     columns = [
@@ -57,9 +58,10 @@ def live(lab: Lab) -> None:
     ]
     table(
         f"Live / offline, on {SYNTHETIC}",
-        [*columns, "Failed live"],
+        [*columns, "Failed", "Routed blind"],
         rows,
-        "The routers are real; the pods are simulated.",
+        "The routers are real; the pods are simulated. vllm-router routes a request blind when the pods take "
+        "over a second to tokenize it, which happens when this machine is busy.",
     )
 
 
@@ -71,40 +73,39 @@ async def _replay_live(lab: Lab, case: Case, router: str) -> dict[str, Any]:
     block_size = str(lab.trace(case.workload).block_tokens)
     async with (
         launch_pods(case.setup.pods, "--block-size", block_size) as pods,
-        _serving(router, pods) as url,
+        _serving(router, pods) as (url, metrics_url),
     ):
         trace = str(lab.traces / TRACE_FILES[case.workload])
         async with _running(
             *REPLAY, trace, "--speed", str(case.setup.speed), "--url", url, stdout=subprocess.PIPE
         ) as client:
             output, _ = await client.communicate()
-    return msgspec.json.decode(output)["runs"][0]
+        return msgspec.json.decode(output)["runs"][0] | {"blind": await _routed_blind(metrics_url)}
+
+
+async def _routed_blind(metrics_url: str) -> int:
+    """vllm-router asks every pod to tokenize each prompt, and ignores caches if that takes over a second."""
+    async with aiohttp.request("GET", f"{metrics_url}/metrics") as reply:
+        lines = (await reply.text()).splitlines()
+    return sum(int(float(line.split()[-1])) for line in lines if 'outcome="missing_tokens"' in line)
 
 
 @asynccontextmanager
-async def _serving(router: str, pods: list[str]) -> AsyncIterator[str]:
+async def _serving(router: str, pods: list[str]) -> AsyncIterator[tuple[str, str]]:
+    if router == "default":
+        async with launch_router(pods) as launched:
+            await _until_serving(launched.url)
+            yield launched.url, launched.admin_url
+        return
     with socket.create_server(("127.0.0.1", 0)) as one, socket.create_server(("127.0.0.1", 0)) as other:
         port, side_port = (str(listener.getsockname()[1]) for listener in (one, other))
-    peer = ["--policy", "cache_aware", "--log-level", "error", "--worker-urls", *pods]
-    peer += ["--prometheus-host", "127.0.0.1", "--prometheus-port", side_port]
-    command = {
-        "default": [
-            sys.executable,
-            "-m",
-            "router",
-            "serve",
-            "--endpoint",
-            ",".join(pods),
-            "--admin-port",
-            side_port,
-        ],
-        "smg": [f"{PEERS}/smg", "launch", "--disable-tokenizer-autoload", *peer],
-        "vllm-router": [f"{PEERS}/vllm-router", *peer],
-    }[router]
+    command = [str(PEERS / router), *(["launch", "--disable-tokenizer-autoload"] if router == "smg" else [])]
+    command += ["--policy", "cache_aware", "--log-level", "error", "--worker-urls", *pods]
+    command += ["--prometheus-host", "127.0.0.1", "--prometheus-port", side_port]
     with (ROOT / ".cache" / "bench" / f"{router}.log").open("wb") as log:
         async with _running(*command, "--host", "127.0.0.1", "--port", port, stdout=log, stderr=log):
             await _until_serving(f"http://127.0.0.1:{port}")
-            yield f"http://127.0.0.1:{port}"
+            yield f"http://127.0.0.1:{port}", f"http://127.0.0.1:{side_port}"
 
 
 @asynccontextmanager

@@ -13,8 +13,9 @@ if TYPE_CHECKING:
 _USUAL = Settings()
 
 
+@shared.with_options
 def replay(
-    traces: shared.Traces,
+    options: shared.Options,
     policy: Annotated[
         list[str] | None,
         Option(
@@ -50,30 +51,8 @@ def replay(
             rich_help_panel="Live",
         ),
     ] = 1.0,
-    speed: shared.Speed = 1.0,
-    concurrency: shared.Concurrency = None,
-    max_turns: shared.MaxTurns = None,
-    max_think: shared.MaxThink = 60.0,
-    context_limit: shared.ContextLimit = 131_072,
-    unstreamed_share: shared.UnstreamedShare = 0.0,
-    bypass_share: shared.BypassShare = 0.0,
-    slo_ttft: shared.SloTtft = 5.0,
-    slo_token: shared.SloToken = 0.1,
-    seed: shared.Seed = 0,
-    pods: shared.Pods = 8,
-    profile: shared.Profile = "8b-h100",
-    cache_tokens: shared.CacheTokens = None,
-    offload_tokens: shared.OffloadTokens = None,
-    block_size: shared.BlockSize = None,
-    pod_speeds: shared.PodSpeeds = "1",
-    advertised_ratio: shared.AdvertisedRatio = 1.0,
-    feedback: shared.Feedback = "counts",
-    report: shared.Report = None,
-    json: shared.Json = False,
-    processes: shared.Processes = None,
 ) -> None:
     """Play a trace through routers over simulated pods: how each does, and how wrong its ledger is."""
-    given = dict(locals())
     from sim.replay.run import policies_named
     from sim.replay.summary import replay_and_summarise
     from sim.replay.workers import Workers
@@ -85,20 +64,20 @@ def replay(
     settings = Settings(
         ledger_tokens=ledger_tokens_of(ledger_tokens), ledger_adapts=ledger_adapts, max_wait=max_wait
     )
-    trace, setup = shared.prepare(given)
+    trace, setup = options.prepare()
     runs = []
     if url is not None:
         from sim.replay.live import LiveReplay
 
         runs.append(_run_live(LiveReplay(trace, setup, url, time_scale), model, api_key))
     else:
-        with Workers(trace, processes) as workers:
+        with Workers(trace, options.processes) as workers:
             for run in workers.map(replay_and_summarise, [(name, setup, settings) for name in policies]):
                 runs.append(run)
                 if len(policies) > 1:
                     shared.progress(f"{len(runs)}/{len(policies)} {run.figures.policy}")
-    as_json = {"runs": [run.as_json() for run in runs]} if json else None
-    shared.show(f"Replay of {trace.name}", replay_blocks(trace, setup, runs), as_json, report)
+    as_json = {"runs": [run.as_json() for run in runs]} if options.json else None
+    shared.show(f"Replay of {trace.name}", replay_blocks(trace, setup, runs), as_json, options.report)
 
 
 def _run_live(live: "LiveReplay", model: str | None, api_key: str | None) -> "Summary":

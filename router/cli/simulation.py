@@ -1,7 +1,9 @@
 """Options and output that the commands which read traces share."""
 
+import inspect
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -33,7 +35,7 @@ def _in(panel: str, description: str, **details: Any) -> Any:
 Traces = Annotated[
     list[str],
     Argument(
-        metavar="TRACE...",
+        metavar="TRACE",
         help="Files, folders, tar archives or a workload: shared-prefix, chat, agent, rag, no-sharing.",
     ),
 ]
@@ -93,42 +95,83 @@ Processes = Annotated[
 ]
 
 
-def prepare(given: dict[str, Any]) -> tuple["Trace", "Setup"]:
-    """Reads the trace and describes the pool, from a command's arguments by name."""
-    from msgspec.structs import replace
+@dataclass(frozen=True, slots=True)
+class Options:
+    """The traffic and the pool, as `replay` and `tune` take them."""
 
-    from sim.engine import load_profile
-    from sim.replay.setup import Feedback, Setup, Slo
-    from sim.traces.load import load_trace
-    from sim.traces.trace import Limits
+    traces: Traces
+    speed: Speed = 1.0
+    concurrency: Concurrency = None
+    max_turns: MaxTurns = None
+    max_think: MaxThink = 60.0
+    context_limit: ContextLimit = 131_072
+    unstreamed_share: UnstreamedShare = 0.0
+    bypass_share: BypassShare = 0.0
+    slo_ttft: SloTtft = 5.0
+    slo_token: SloToken = 0.1
+    seed: Seed = 0
+    pods: Pods = 8
+    profile: Profile = "8b-h100"
+    cache_tokens: CacheTokens = None
+    offload_tokens: OffloadTokens = None
+    block_size: BlockSize = None
+    pod_speeds: PodSpeeds = "1"
+    advertised_ratio: AdvertisedRatio = 1.0
+    feedback: Feedback = "counts"
+    report: Report = None
+    json: Json = False
+    processes: Processes = None
 
-    if given["report"] and not given["report"].parent.is_dir():
-        raise UserError(f"--report: there is no folder {given['report'].parent}")
-    sizes = {name: given[name] for name in ("cache_tokens", "offload_tokens") if given[name] is not None}
-    same_name = (
-        "pods",
-        "speed",
-        "concurrency",
-        "unstreamed_share",
-        "bypass_share",
-        "advertised_ratio",
-        "seed",
-    )
-    setup = Setup(
-        profile=replace(load_profile(given["profile"]), **sizes),
-        pod_speeds=_speeds(given["pod_speeds"]),
-        block_tokens=given["block_size"],
-        feedback=Feedback(given["feedback"]),
-        slo=Slo(given["slo_ttft"], given["slo_token"]),
-        **{name: given[name] for name in same_name},
-    )
-    limits = Limits(given["context_limit"], given["max_turns"], given["max_think"])
-    trace = load_trace(given["traces"], limits, setup.seed)
-    if setup.speed != 1 and setup.slots(trace):
-        raise UserError(
-            "--speed is for timestamped traces, and cannot go with conversations or --concurrency"
+    def prepare(self) -> tuple["Trace", "Setup"]:
+        from msgspec.structs import replace
+
+        from sim.engine import load_profile
+        from sim.replay.setup import Feedback, Setup, Slo
+        from sim.traces.load import load_trace
+        from sim.traces.trace import Limits
+
+        if self.report and not self.report.parent.is_dir():
+            raise UserError(f"--report: there is no folder {self.report.parent}")
+        profile = load_profile(self.profile)
+        offload_tokens = profile.offload_tokens if self.offload_tokens is None else self.offload_tokens
+        setup = Setup(
+            pods=self.pods,
+            profile=replace(
+                profile, cache_tokens=self.cache_tokens or profile.cache_tokens, offload_tokens=offload_tokens
+            ),
+            pod_speeds=_speeds(self.pod_speeds),
+            block_tokens=self.block_size,
+            speed=self.speed,
+            concurrency=self.concurrency,
+            feedback=Feedback(self.feedback),
+            unstreamed_share=self.unstreamed_share,
+            bypass_share=self.bypass_share,
+            advertised_ratio=self.advertised_ratio,
+            slo=Slo(self.slo_ttft, self.slo_token),
+            seed=self.seed,
         )
-    return trace, setup
+        trace = load_trace(self.traces, Limits(self.context_limit, self.max_turns, self.max_think), self.seed)
+        if setup.speed != 1 and setup.slots(trace):
+            raise UserError(
+                "--speed is for timestamped traces; it cannot go with conversations or --concurrency"
+            )
+        return trace, setup
+
+
+def with_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Shows typer the fields of `Options` in place of a command's first parameter."""
+    traces, *common = inspect.signature(Options).parameters.values()
+    _, *own = inspect.signature(command).parameters.values()
+    parameters = [traces, *own, *common]
+
+    def spread(**given: Any) -> None:
+        options = Options(**{parameter.name: given.pop(parameter.name) for parameter in (traces, *common)})
+        command(options, **given)
+
+    spread.__doc__ = command.__doc__
+    spread.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    spread.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    return spread
 
 
 def _speeds(text: str) -> tuple[float, ...]:

@@ -52,7 +52,7 @@ class Loop:
             self.arrivals.ended(number, now)
             return
         stream = self._random.random() >= setup.unstreamed_share
-        job = Job(number, request, now, stream, self._trace.block_ids(request, engine.block_size))
+        job = Job(number, request, now, stream, self._trace.reusable_ids(request, engine.block_size))
         self._unfinished += 1
         if self._random.random() < setup.bypass_share:
             self._send(job, self._random.randrange(setup.pods), now)

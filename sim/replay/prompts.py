@@ -31,6 +31,7 @@ class Prompts:
             for segment, size in enumerate(self.sizes)
         ]
         self._filler = memoryview(_FILLER * (max(self.sizes) // len(_FILLER) + 1))
+        self._answered = {id(request.echo[0]): request for request in trace.requests if request.echo}
         self._chains: list[Chain | None] = [None] * len(trace.requests)
 
     def text(self, number: int) -> bytes:
@@ -41,8 +42,19 @@ class Prompts:
         return b"".join(pieces)
 
     def chain(self, number: int) -> Chain:
-        chain = self._chains[number] = self._chains[number] or cut(self.text(number), MODEL)
+        chain = self._chains[number] or cut(self.text(number), MODEL, reply=self._reply(number))
+        self._chains[number] = chain
         return chain
+
+    def _reply(self, number: int) -> tuple[int, int] | None:
+        """The bytes that repeat an earlier reply, which a live router would see as an assistant message."""
+        request = self._trace.requests[number]
+        earlier = self._answered.get(id(request))
+        if not (earlier and earlier.echo and earlier.prompt_tokens < request.prompt_tokens):
+            return None
+        start, end = (sum(self.sizes[segment] for segment in each.path) for each in (earlier, request))
+        share = min(1, earlier.echo[1] / (request.prompt_tokens - earlier.prompt_tokens))
+        return start, start + round(share * (end - start))
 
 
 @lru_cache(maxsize=4)

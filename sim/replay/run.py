@@ -1,5 +1,8 @@
 """One policy on one trace."""
 
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from scorer.errors import UserError
@@ -32,10 +35,22 @@ def replay(trace: Trace, policy: str, setup: Setup, settings: Settings | None = 
     else:
         router = make_baseline(policy, trace, setup, engines)
     loop = Loop(trace, setup, engines, router)
-    loop.run()
+    with _few_collections():
+        loop.run()
     full_until, skipped = loop.arrivals.full_until, trace.skipped + loop.too_long
     figures = figures_of(policy, loop.jobs, full_until, setup.slo, setup.pods, skipped)
     return Run(figures, loop.jobs, full_until, router)
+
+
+@contextmanager
+def _few_collections() -> Iterator[None]:
+    """A run keeps nearly all that it allocates, so frequent collections would only walk it again."""
+    usual = gc.get_threshold()
+    gc.set_threshold(100_000)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*usual)
 
 
 def policies_named(names: list[str]) -> list[str]:

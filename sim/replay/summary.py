@@ -8,7 +8,9 @@ from typing import Any, Final
 import msgspec
 import numpy as np
 
+from scorer.breakdown import Fates
 from scorer.settings import Settings
+from sim.analysis.truth import true_breakdown
 from sim.replay.ceilings import cached_in_one_cache
 from sim.replay.figures import Figures, measured
 from sim.replay.job import Job
@@ -19,7 +21,7 @@ from sim.traces.trace import Trace
 QUANTILES: Final = np.linspace(0, 1, 201)
 _SEEN_ONLY_OFFLINE: Final = (
     *("false_hit_rate", "false_miss_rate", "overlooked_rate", "overlooked_tokens", "router_wait_mean"),
-    *("preemptions", "imbalance", "pod_requests", "pod_prefill_tokens"),
+    *("preemptions", "imbalance", "pod_requests", "pod_prefill_tokens", "breakdown"),
 )
 
 
@@ -29,6 +31,7 @@ class Summary:
     pooled_hit_rate: float
     unlimited_hit_rate: float
     ttft_quantiles: list[float]
+    breakdown: Fates
 
     @property
     def live(self) -> bool:
@@ -38,24 +41,31 @@ class Summary:
     def as_json(self) -> dict[str, Any]:
         ceilings = {"pooled_hit_rate": self.pooled_hit_rate, "unlimited_hit_rate": self.unlimited_hit_rate}
         unseen = dict.fromkeys(_SEEN_ONLY_OFFLINE) if self.live else {}
-        return msgspec.structs.asdict(self.figures) | ceilings | unseen
+        return (
+            msgspec.structs.asdict(self.figures) | ceilings | {"breakdown": self.breakdown._asdict()} | unseen
+        )
 
 
 def summarise(
     trace: Trace, setup: Setup, figures: Figures, jobs: Sequence[Job], full_until: float
 ) -> Summary:
-    served = {job for job in measured(jobs, full_until) if not job.refused}
-    requests = [trace.requests[job.number] for job in jobs]
-    counted = np.array([job in served for job in jobs])
-    tokens = np.array([request.prompt_tokens for request in requests])[counted].sum()
-    pooled, unlimited = (
-        np.array(cached_in_one_cache(trace, requests, setup.block_tokens or trace.block_tokens, size))[
-            counted
-        ].sum()
-        for size in (setup.pods * max(setup.profile.cache_tokens, setup.profile.offload_tokens), math.inf)
+    served = [job for job in measured(jobs, full_until) if not job.refused]
+    block = setup.block_tokens or trace.block_tokens
+
+    def ceiling(cache_tokens: float) -> float:
+        found = cached_in_one_cache(trace, (trace.requests[job.number] for job in jobs), block, cache_tokens)
+        by_job = dict(zip(jobs, found, strict=True))
+        return sum(map(by_job.__getitem__, served)) / sum(
+            trace.requests[job.number].prompt_tokens for job in served
+        )
+
+    return Summary(
+        figures,
+        ceiling(setup.pods * max(setup.profile.cache_tokens, setup.profile.offload_tokens)),
+        ceiling(math.inf),
+        np.quantile([job.first_token_at - job.arrived_at for job in served], QUANTILES).tolist(),
+        true_breakdown(trace, jobs, served, block),
     )
-    ttft = np.quantile([job.first_token_at - job.arrived_at for job in served], QUANTILES)
-    return Summary(figures, float(pooled / tokens), float(unlimited / tokens), ttft.tolist())
 
 
 def replay_and_summarise(trace: Trace, policy: str, setup: Setup, settings: Settings) -> Summary:

@@ -2,8 +2,11 @@
 
 from collections.abc import Sequence
 from functools import partial
+from textwrap import fill
 from typing import TYPE_CHECKING
 
+from scorer.advice import advise
+from scorer.breakdown import MEANINGS
 from sim.baselines.catalogue import CACHE_BLIND
 from sim.replay.setup import Setup
 from sim.replay.summary import QUANTILES, Summary
@@ -68,7 +71,21 @@ def replay_blocks(trace: Trace, setup: Setup, runs: Sequence[Summary]) -> list[B
         blocks.append(Plot("Ledger errors", partial(_draw_errors, believers), 1.2 + 0.26 * len(believers)))
     if not live:
         blocks.append(Plot("Balance", partial(_draw_balance, runs), height))
+        blocks += _breakdown_blocks(runs)
     return blocks
+
+
+def _breakdown_blocks(runs: Sequence[Summary]) -> list[Block]:
+    columns = ["Policy", *(fill(meaning.capitalize(), 14) for meaning in MEANINGS.values())]
+    rows = [
+        [run.figures.policy, *(f"{share:.1%}" for share in run.breakdown.shares().values())] for run in runs
+    ]
+    advice = [
+        advise(run.breakdown, round(run.figures.false_miss_rate * run.figures.measured_prompt_tokens)).text
+        for run in runs
+        if run.figures.policy == "default"
+    ]
+    return [Table("Where the prompt tokens went", columns, rows), *advice]
 
 
 def _has_beliefs(run: Summary) -> bool:

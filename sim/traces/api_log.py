@@ -103,7 +103,7 @@ def _api_of(url: str, body: _Line) -> Api:
 def _seconds(timestamp: float | str | None) -> float | None:
     if isinstance(timestamp, str):
         try:
-            timestamp = float(msgspec.convert(timestamp, Time, strict=False))
+            return _seconds(msgspec.convert(timestamp, Time, strict=False))
         except msgspec.ValidationError:
             moment = datetime.fromisoformat(timestamp)
             return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()

@@ -8,6 +8,7 @@ import msgspec
 
 from scorer.errors import UserError
 from sim.traces.api_log import read_api_log
+from sim.traces.capture import read_capture
 from sim.traces.conversations import read_conversations, read_indented_conversation
 from sim.traces.files import Lines, blame, read_files
 from sim.traces.timestamped import read_bailian, read_mooncake
@@ -18,6 +19,7 @@ Reader = Callable[[str, Lines, TraceBuilder], None]
 
 # The first of these fields that a record has decides its format.
 _READERS: dict[str, Reader] = {
+    "capture_version": read_capture,
     "requests": read_conversations,
     **dict.fromkeys(("body", "messages", "prompt", "input"), read_api_log),
     "chat_id": read_bailian,

@@ -34,6 +34,8 @@ class Request:
     conversation: int = 0
     after: int | None = None
     path: tuple[int, ...] = ()
+    # A later request that repeats this one's reply, and how many tokens of it. Only captures know.
+    echo: "tuple[Request, int] | None" = None
 
 
 @dataclass(slots=True)
@@ -65,6 +67,11 @@ class Trace:
             start = address[segment]
             ids += range(start + (-depth[segment] - 1) % block_tokens, start + tokens[segment], block_tokens)
         return ids
+
+    def reusable_ids(self, request: Request, block_tokens: int) -> list[int]:
+        """The same, going on into the reply as far as a later prompt repeats it."""
+        later, tokens = request.echo or (request, 0)
+        return self.block_ids(later, block_tokens)[: (request.prompt_tokens + tokens) // block_tokens]
 
 
 @dataclass(slots=True, eq=False)

@@ -48,6 +48,7 @@ def test_all_policies_in_parallel_give_what_each_gives_alone(trace, capsys):
     runs = json.loads(subprocess.run(arguments, capture_output=True, check=True).stdout)["runs"]
     assert [run["policy"] for run in runs] == list(POLICIES)
     assert all(run.keys() >= CONTRACT and run["hit_rate"] <= run["unlimited_hit_rate"] for run in runs)
+    assert all(sum(run["breakdown"].values()) == run["measured_prompt_tokens"] for run in runs)
     assert json.loads(command(capsys, "replay", trace, "--json")[1]) == {"runs": runs[:1]}
 
 

@@ -146,6 +146,13 @@ def test_a_request_too_long_for_the_cache_is_skipped_and_a_long_lull_costs_nothi
     assert (run.figures.skipped, [job.cached_tokens for job in run.jobs]) == (1, [0, 160])
 
 
+def test_a_reply_that_a_later_prompt_repeats_is_hit_and_foreseen():
+    trace = trace_of((0, blocks(0, 100), 801), (30, blocks(0, 160)))
+    trace.requests[0].echo = trace.requests[1], 801
+    job = replay(trace, "default", ONE_POD).jobs[-1]
+    assert job.cached_tokens == 2400 == pytest.approx(job.predicted_tokens, rel=0.1)
+
+
 def test_bytes_per_token_drift_slowly_between_their_bounds():
     trace = trace_of(*((0, blocks(0, count)) for count in range(1, 250)), (0, [0, 999]), block=512)
     prompts = Prompts(trace, seed=0)
