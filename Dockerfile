@@ -8,12 +8,14 @@ COPY pyproject.toml requirements.lock ./
 RUN python -m venv --without-pip /opt/venv \
  && python -c 'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["dependencies"], sep="\n")' \
     | grep -v '^matplotlib' > runtime.txt \
- && python -m pip --python /opt/venv/bin/python install --quiet --constraint requirements.lock --requirement runtime.txt
+ && python -m pip --python /opt/venv/bin/python install --quiet --no-compile -c requirements.lock -r runtime.txt
 COPY README.md ./
 COPY scorer scorer
 COPY router router
 COPY sim sim
-RUN python -m pip --python /opt/venv/bin/python install --quiet --no-deps .
+# The import leaves bytecode for just the library modules in use: a read-only root could not cache it later.
+RUN python -m pip --python /opt/venv/bin/python install --quiet --no-deps . \
+ && /opt/venv/bin/python -I -c 'import uvloop, router.cli.serve, router.service, router.kube, router.replicas, router.gateway, router.tracing'
 
 FROM ${BASE}
 COPY --from=build /opt/venv /opt/venv

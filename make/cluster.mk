@@ -1,5 +1,5 @@
-# A real control plane, Helm, Valkey and Prometheus, unpacked under .cache (about 1 GB) and run on loopback.
-# It needs micromamba, and Debian's apt-get and dpkg. Nothing is installed on the system.
+# A real control plane, Helm and Prometheus, unpacked under .cache (about 1 GB) and run on loopback.
+# scale.mk adds Valkey and Envoy. It needs micromamba, openssl, and Debian's apt-get and dpkg. Nothing is installed on the system.
 CLUSTER := .cache/cluster
 CLUSTER_APT := -qq -o Dir::State::Lists=$(abspath $(CLUSTER))/apt -o Dir::Cache=$(abspath $(CLUSTER))/apt
 
@@ -9,7 +9,7 @@ $(CLUSTER)/conda/.ready: make/cluster.mk
 	@command -v micromamba >/dev/null || { echo "test-cluster needs micromamba on the PATH" >&2; exit 1; }
 	rm -rf $(@D)
 	micromamba create --quiet --yes --prefix $(abspath $(@D)) --override-channels --channel conda-forge \
-		kubernetes-server=1.34.3 kubernetes-client=1.34.3 etcd=3.4.16 kubernetes-helm=4.2.0 valkey-server=9.1
+		kubernetes-server=1.34.3 kubernetes-client=1.34.3 etcd=3.4.16 kubernetes-helm=4.2.0
 	touch $@
 
 # conda-forge's Prometheus comes without promtool.

@@ -8,6 +8,7 @@ import asyncio
 import contextlib
 import math
 import os
+import threading
 import time
 from collections.abc import AsyncIterator, Mapping
 from importlib.metadata import version
@@ -23,6 +24,7 @@ from router.exchange import Exchange
 from scorer.errors import UserError
 
 _NAME = "prefix-router"
+_LAST_EXPORT_SECONDS = 5.0
 _CLIENTS_DOING = frozenset({"rejected", "client_left", "unknown_model", "unknown_route", "too_large"})
 
 
@@ -113,4 +115,7 @@ async def running(core: Core) -> AsyncIterator[None]:
     try:
         yield
     finally:
-        await asyncio.to_thread(provider.shutdown)
+        # With the collector down the SDK would try for 30 s, which is more than the grace period leaves.
+        last_export = threading.Thread(target=provider.shutdown, daemon=True)
+        last_export.start()
+        await asyncio.to_thread(last_export.join, _LAST_EXPORT_SECONDS)

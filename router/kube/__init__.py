@@ -19,7 +19,8 @@ from router.pool import Endpoint
 from scorer.errors import UserError
 
 _VLLM_PORT: Final = 8000
-_START_SECONDS: Final = 3.0
+# Other replicas' ledgers are taken over only for the pods known by then, so a slow list is waited for.
+_START_SECONDS: Final = 10.0
 _PODS: Final = Kind(Pod, "pods", "/api/v1/namespaces/{namespace}/pods")
 _POOLS: Final = Kind(
     InferencePool,

@@ -5,7 +5,6 @@ import contextlib
 import json
 import os
 import secrets
-import socket
 import ssl
 import subprocess
 import time
@@ -15,17 +14,13 @@ from pathlib import Path
 import yaml
 
 from tests.kubeconfig import write_kubeconfig
+from tests.valkey import free_port
 
 ROOT = Path(__file__).parents[2]
 CHART = ROOT / "deploy/helm"
 CACHE = ROOT / ".cache/cluster"
 TOOLS = CACHE / "conda/bin"
 PROMETHEUS = CACHE / "prometheus/usr/bin"
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
 
 
 def run(*command, stdin=None, check=True, **options):

@@ -17,7 +17,7 @@ from pathlib import Path
 import aiohttp
 import grpc
 
-from tests.cluster.control_plane import TOOLS
+from tests import valkey
 
 _MOUNT_SERVICE_ACCOUNT = """
 from kubernetes.aio.config import incluster_config
@@ -203,7 +203,9 @@ class Kubelet:
             environment[variable["name"]] = value
         if spec["automountServiceAccountToken"]:
             environment |= await self._mount_service_account(pod)
-        command = [TOOLS / container["command"][0]] if "command" in container else self._image.entrypoint
+        command = (
+            [valkey.PROGRAM] if container.get("command") == ["valkey-server"] else self._image.entrypoint
+        )
         return [*command, *map(expand, container["args"])], environment
 
     async def _mount(self, pod):

@@ -9,8 +9,9 @@ from pathlib import Path
 import aiohttp
 import yaml
 
-from tests.cluster.control_plane import CHART, PROMETHEUS, ROOT, daemon, free_port, run
+from tests.cluster.control_plane import CHART, PROMETHEUS, ROOT, daemon, run
 from tests.cluster.release import PATIENCE, installed
+from tests.valkey import free_port
 
 PROMTOOL = PROMETHEUS / "promtool"
 ALERT_TESTS = Path(__file__).with_name("alert_tests.yaml")
