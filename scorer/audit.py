@@ -37,6 +37,8 @@ class Claim:
     oldest_at: float = math.inf
     """When the deepest run that it relies on was released."""
     doubt: float = 0.0
+    queued: bool = False
+    """Whether it had to queue in the engine, so that its hit says little about the cache's size."""
     started_at: float = math.inf
     measured: bool = False
     """Whether `tokens` is the engine's own count."""
@@ -167,7 +169,7 @@ class Audit:
         totals.false_hits += max(0.0, predicted - hits)
         totals.false_misses += max(0.0, hits - predicted)
         steps = [step for claim in claims for step in claim.steps]
-        if not steps:
+        if not steps or any(claim.queued for claim in claims):
             return
         wiped_by = (self.sizer or self._wipe_watch).weigh(
             steps,

@@ -1,8 +1,17 @@
-"""What a request would cost on each engine, in seconds. The cheapest wins."""
+"""What a request would cost on each engine, in seconds, and how soon each could start it.
+
+queue      the wait for prefill already there, for memory, and for the reasons in `Cost.starts_in`
+prefill    its uncached prefill, several times over: that burns the pool's time as well as its own
+decode     the slower steps that it will get, and will give the requests beside it
+eviction   the prefill that others will repeat because its blocks displace theirs
+affinity   small nudges that keep a conversation in place and deal new ones out evenly
+"""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import Final
 
 from msgspec import Struct
@@ -10,13 +19,38 @@ from msgspec import Struct
 from scorer.engine import Engine
 from scorer.events import Ticket
 from scorer.ledger import matches
-from scorer.speed import CONTEXT_SECONDS, TOKEN_SECONDS, prefill_work
-from scorer.tree import Run
+from scorer.reuse import Reuse
+from scorer.settings import Settings
+from scorer.speed import CONTEXT_SECONDS, TOKEN_SECONDS, Slowness, prefill_work
+from scorer.tree import Run, Tree
 
-_PREFILL_WEIGHT: Final = 4.0
-_DECODE_STEPS: Final = 128
+_PREFILL_WEIGHT: Final = 6.0
+_EVICTION_WEIGHT: Final = 8.0
+# Fewer than a usual reply has, since the batch that a request joins soon changes.
+_DECODE_STEPS: Final = 48
+# Requests that bypass the router may be prefilling, and their size is unknown.
+_FOREIGN_WEIGHT: Final = 2.0
+# Memory is freed at the pace of real steps, and on a full engine those mostly carry prefill.
+_BUSY_STEP_RATIO: Final = 4.0
+
+# A prefill stalls the engine's decodes. The newest of them gets a head start of quick steps first, so
+# that its tokens average this time even if its reply is short. Longer replies make the stall up later.
+_TOKEN_SECONDS_AIM: Final = 0.085
+_HARMLESS_STALL: Final = 0.1
+_MOST_HEAD_START_STEPS: Final = 20
+
+_MOVE_SECONDS: Final = 0.25
+_TIE_SECONDS: Final = 0.02
+_CROWDED_SHARE: Final = 1.25
+_NEWCOMERS_PER_ENGINE: Final = 16
+# A prefix is copied to one more engine for every so many conversations that it has begun.
 _BRANCHES_PER_COPY: Final = 4
-_REQUESTS_PER_ENGINE: Final = 16
+_SETTLE_FOR_SECONDS: Final = 0.3
+_MIXER: Final = 0x9E3779B97F4A7C15
+_OUTPUT_MEMORY: Final = 0.98
+_HOLD_WEIGHT: Final = 20.0
+
+_total: Final = attrgetter("total")
 
 
 class Cost(Struct, frozen=True, gc=False):
@@ -28,41 +62,133 @@ class Cost(Struct, frozen=True, gc=False):
     prefill: float
     decode: float
     eviction: float
+    affinity: float
+    work: float
+    """Seconds of prefill, counted once."""
+    starts_in: float
+    """0 if the engine can start it now: no prefill ahead, room in memory, and its decodes under way."""
+    hold: float
+    """Seconds until it would no longer evict conversations that are about to return."""
 
 
-def costs(
-    ticket: Ticket, path: list[Run], engines: Sequence[Engine], requests: int, now: float
-) -> list[Cost]:
-    held, _ = matches(path)
-    tokens = ticket.prompt_tokens
-    common = common_tokens(path, len(engines), requests)
-    own_step = TOKEN_SECONDS + CONTEXT_SECONDS * tokens
-    newcomer = not any(run.copies and run.end > common for run in path)
-    result = []
-    for engine in engines:
-        matched = held.get(engine.ledger, 0.0)
-        queue = max(0.0, engine.prefill_ends_at - now)
-        prefill = (
-            _PREFILL_WEIGHT
-            * prefill_work(min(tokens, max(matched, common)), tokens)
-            * engine.slowness.prefill
-        )
-        others = engine.in_flight + engine.foreign
-        decode = (
-            _DECODE_STEPS * engine.slowness.decode * (engine.step_work + (others + engine.foreign) * own_step)
-        )
-        eviction = 0.05 * engine.taken if newcomer else 0.0
-        result.append(
-            Cost(queue + prefill + decode + eviction, engine, matched, queue, prefill, decode, eviction)
-        )
-    return result
+def cheapest(costs: Sequence[Cost]) -> Cost:
+    return min(costs, key=_total)
 
 
-def common_tokens(path: list[Run], engines: int, requests: int) -> float:
-    for run in path:
-        copies = len(run.copies)
-        if run.computed and run.branches > _BRANCHES_PER_COPY * min(copies, engines - 1):
-            window = max(requests - run.born + 1, min(requests, _REQUESTS_PER_ENGINE * engines))
-            if run.uses * engines > min(copies, engines / 2) * window:
-                return run.end + run.doubt
-    return 0.0
+def choose(costs: Sequence[Cost]) -> Cost:
+    """The cheapest, unless one that is nearly as cheap can start at once."""
+    best = min(costs, key=_total)
+    if not best.starts_in:
+        return best
+    most = best.total + _SETTLE_FOR_SECONDS
+    return min([cost for cost in costs if cost.total <= most and not cost.starts_in] or [best], key=_total)
+
+
+class Pricer:
+    def __init__(self, settings: Settings, tree: Tree, reuse: Reuse, pool: Slowness) -> None:
+        self.usual_output = 256.0
+        self._tree, self._reuse, self._pool = tree, reuse, pool
+        self._paces = settings.max_wait > 0 and "pacing" not in settings.without
+        self._protects = settings.max_wait > 0 and "protection" not in settings.without
+        self._spreads = "spreading" not in settings.without
+        self._eviction_weight = 0.0 if "eviction" in settings.without else _EVICTION_WEIGHT
+
+    def learn_output(self, tokens: int) -> None:
+        self.usual_output += (1 - _OUTPUT_MEMORY) * (tokens - self.usual_output)
+
+    def expected_output(self, ticket: Ticket) -> float:
+        return min(self.usual_output, ticket.max_tokens or math.inf)
+
+    def costs(self, ticket: Ticket, path: list[Run], engines: Sequence[Engine], now: float) -> list[Cost]:
+        held, running = matches(path)
+        tokens = ticket.prompt_tokens
+        common = min(tokens, self._common_tokens(path, len(engines)))
+        uncommon_work, cold_work = prefill_work(common, tokens), prefill_work(0, tokens)
+        needs = tokens + self.expected_output(ticket)
+        own_step = TOKEN_SECONDS + CONTEXT_SECONDS * tokens
+        eviction_rate = self._eviction_weight * TOKEN_SECONDS
+        protected_age = self._reuse.protected_age if self._protects else 0.0
+        newcomer = is_newcomer(path)
+        if newcomer:
+            tie = _TIE_SECONDS * self._pool.decode
+            crowded = _CROWDED_SHARE * sum([engine.taken for engine in engines]) / len(engines) + 1
+            # The first block that is the conversation's own: every turn has it, on every replica.
+            key = path[0].hashes[0] if path else hash(now)
+        else:
+            move, deepest = _MOVE_SECONDS * self._pool.decode, min(tokens, max(held.values(), default=0.0))
+
+        costs = []
+        for engine in engines:
+            ledger, speed = engine.ledger, engine.speed
+            matched = held.get(ledger, 0.0) if engine.caching else 0.0
+            if matched > tokens:
+                matched = tokens
+            work = (prefill_work(matched, tokens) if matched else cold_work) * speed.prefill
+            step = engine.step_work * speed.decode
+            queue = starts_in = hold = 0.0
+            if engine.in_flight:
+                if engine.prefill_ends_at > now:
+                    queue, starts_in = engine.prefill_ends_at - now, max(0.0, engine.opens_at - now)
+                if work > _HARMLESS_STALL and step < _TOKEN_SECONDS_AIM and self._paces:
+                    steps = min(
+                        (work - _HARMLESS_STALL) / (_TOKEN_SECONDS_AIM - step), _MOST_HEAD_START_STEPS
+                    )
+                    head_start = engine.quiet_from + min(steps * step, work / 2) - now
+                    if head_start > starts_in:
+                        starts_in, queue = head_start, max(queue, head_start)
+                short = ledger.pinned + needs - running.get(ledger, 0.0) - engine.room
+                if short > 0:
+                    freed_in = short / (ledger.pinned + 1) * self.usual_output * step * _BUSY_STEP_RATIO
+                    starts_in, queue = max(starts_in, freed_in, step), queue + freed_in
+                if protected_age and engine.pressure and 2 * matched < tokens:
+                    hold = max(0.0, ledger.youngest_victim(tokens - matched) + protected_age - now)
+                    starts_in, queue = max(starts_in, hold), queue + _HOLD_WEIGHT * hold
+            if engine.foreign:
+                engine.forget_stale_load(now)
+                step += _FOREIGN_WEIGHT * engine.foreign * own_step * speed.decode
+            decode = _DECODE_STEPS * (step + (engine.in_flight + engine.foreign) * own_step * speed.decode)
+            if matched < common:
+                prefill, new_tokens = _PREFILL_WEIGHT * uncommon_work * speed.prefill, tokens - common
+            else:
+                prefill, new_tokens = _PREFILL_WEIGHT * work, tokens - matched
+            eviction = eviction_rate * speed.prefill * new_tokens * engine.pressure
+            if newcomer:
+                affinity = tie * ((key ^ engine.seed) * _MIXER >> 48 & 0xFFFF) / 0x10000
+                if engine.taken > crowded:
+                    affinity += tie * (1 + 4 * (engine.taken - crowded))
+            else:
+                affinity = move if matched < deepest else 0.0
+            total = queue + prefill + decode + eviction + affinity
+            costs.append(
+                Cost(
+                    total, engine, matched, queue, prefill, decode, eviction, affinity, work, starts_in, hold
+                )
+            )
+        return costs
+
+    def _common_tokens(self, path: list[Run], engines: int) -> float:
+        """The length of a prefix that so many conversations begin with that more engines should have it.
+
+        Its prefill is then a one-off, and is not counted. A burst on a prefix that is still being
+        prefilled is different, and stays together.
+        """
+        requests = self._tree.requests
+        for run in path if self._spreads else ():
+            copies = len(run.copies)
+            if run.branches > _BRANCHES_PER_COPY * min(copies, engines - 1) and run.computed:
+                window = max(requests - run.born + 1, min(requests, _NEWCOMERS_PER_ENGINE * engines))
+                if run.uses * engines > min(copies, engines / 2) * window:
+                    return run.end + run.doubt
+        return 0.0
+
+
+def is_newcomer(path: list[Run]) -> bool:
+    """Whether a prompt begins a conversation: it has nothing cached, or only what several others have."""
+    return not path or (not path[0].copies and (len(path) == 1 or path[1].branches > 2))
+
+
+def count_newcomer(engine: Engine, engines: Sequence[Engine]) -> None:
+    fading = 1 - 1 / (_NEWCOMERS_PER_ENGINE * len(engines) + 1)
+    for each in engines:
+        each.taken *= fading
+    engine.taken += 1

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from enum import Enum
 from typing import TYPE_CHECKING
@@ -78,9 +78,12 @@ class Ticket:
     submitted_at: float = math.inf
     """A retry sets this to the first attempt's, so that waits do not add up."""
 
+    movable: bool = False
+    """Whether the driver can take it back from an engine that has not started it."""
+
     # The rest is the scheduler's to write.
     engine: Engine | None = None
-    costs: Collection[Cost] = ()
+    costs: Sequence[Cost] = ()
     """What each candidate would have cost when the choice was made."""
     excluded: Collection[tuple[Engine, str]] = ()
     """The engines that were not candidates, and why."""
@@ -96,7 +99,10 @@ class Ticket:
     claim: Claim | None = None
     reserved_tokens: float = 0.0
     prefill_work: float = 0.0
-    prefill_ends_at: float = 0.0
+    shared_tokens: float = 0.0
+    """Tokens that other running requests had pinned already."""
+    crowded: bool = False
+    """Whether the engine had no room for it when it was sent."""
     work_mark: float = 0.0
     step_mark: float = 0.0
     """The engine's prefill done and its step length at the last event, to learn its speed from."""

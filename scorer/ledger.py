@@ -151,6 +151,11 @@ class Ledger:
             copy = copy.newer
         return victims
 
+    def youngest_victim(self, tokens: float) -> float:
+        """When the last copy that `tokens` more would evict was released."""
+        victims = self.victims(tokens)
+        return victims[-1][1].released_at if victims else -math.inf
+
     def split(self, copy: Copy, upper: Run) -> None:
         """Follow the tree, which has given the head of `copy`'s run to `upper`."""
         assert copy.run is not None
@@ -245,27 +250,28 @@ class Ledger:
 
 
 def matches(path: list[Run]) -> tuple[dict[Ledger, float], dict[Ledger, float]]:
-    """How many of a prompt's tokens each ledger holds, and how many it held once, where that is more.
+    """How many of a prompt's tokens each ledger holds, and how many of those are pinned.
 
     A cached run implies cached ancestors, so a ledger's deepest live copy is its match.
     """
     held: dict[Ledger, float] = {}
-    evicted: dict[Ledger, float] = {}
+    pinned: dict[Ledger, float] = {}
     for run in path:
-        end = run.end
+        end, doubt = run.end, run.doubt
         for ledger, copy in run.copies.items():
+            if copy.pins and ledger not in pinned:
+                pinned[ledger] = end
             if ledger in held:
                 continue
-            if not copy.gone:
-                whole = copy.pins or copy.reach >= end
+            if copy.gone:
+                if copy.gone < copy.size:
+                    held[ledger] = min(end, copy.reach) - copy.gone
+            elif copy.pins or copy.reach >= end:
                 # Where prompts part is known only roughly: the nearest engine block within doubt counts.
-                held[ledger] = end + min(run.doubt, ledger.block_tokens / 2) if whole else copy.reach
-                continue
-            reach = min(end, copy.reach)
-            evicted.setdefault(ledger, reach)
-            if copy.gone < copy.size:
-                held[ledger] = reach - copy.gone
-    return held, evicted
+                held[ledger] = end + min(doubt, ledger.block_tokens / 2)
+            else:
+                held[ledger] = copy.reach
+    return held, pinned
 
 
 def seen(path: list[Run]) -> float:

@@ -2,99 +2,124 @@
 
 A driver submits a ticket and gets its engine at once or from a later `due`. It then reports the first
 token, if it sees one, and calls `finish` however the request ends. Choosing and recording are one step,
-so the next pick sees this one.
+so the next pick sees this one. After each event, and at `wake_at`, it calls `due` and then `recall`.
 """
 
 import math
-from statistics import median
+from collections.abc import Sequence
 from typing import Final
 
-from scorer.cost import costs
+from scorer.cost import Cost, Pricer, cheapest, choose, count_newcomer, is_newcomer
 from scorer.engine import Engine
-from scorer.events import NoEngine, Outcome, Scrape, Ticket, Usage
-from scorer.ledger import matches, seen
+from scorer.events import LineFull, NoEngine, Outcome, Scrape, Ticket, Usage
+from scorer.ledger import seen
+from scorer.line import Line
+from scorer.overflow import Recaller
+from scorer.reuse import Reuse
 from scorer.settings import Settings
 from scorer.speed import Slowness
-from scorer.tree import Tree
+from scorer.tree import Run, Tree
 from scorer.weights import Weights
 
 _NO_USAGE: Final = Usage()
+# A body without a chain may be mostly media or a batch, so its size is only a hint.
 _BYTES_PER_TOKEN: Final = 4
-_OUTPUT_MEMORY: Final = 0.98
+_MOST_UNREAD_TOKENS: Final = 8192
 
 
 class Scheduler:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.engines: list[Engine] = []
-        self.wake_at = math.inf
-        """When to call `due` if nothing else happens first."""
-        self.waiting: list[Ticket] = []
-        self._tree = Tree()
+        self.tree = Tree()
         self._weights = Weights()
-        self._usual_output = 256.0
+        self._reuse = Reuse()
+        self._slowness = Slowness(fixed="speeds" in settings.without)
+        self._pricer = Pricer(settings, self.tree, self._reuse, self._slowness)
+        self.waiting = Line(settings, self._pricer, self._price)
+        self._recaller = Recaller(self._price)
+        self._latest_costs: list[Cost] = []
         self._turn = 0
 
+    @property
+    def wake_at(self) -> float:
+        """When to call `due` and `recall` if nothing else happens first."""
+        return min(self.waiting.wake_at, self._recaller.wake_at)
+
+    @property
+    def settled(self) -> bool:
+        """Whether `due` and `recall` are sure to have nothing."""
+        return not self.waiting and not self._recaller.queues
+
     def add_engine(self, name: str, now: float) -> Engine:
-        known = [engine.slowness for engine in self.engines] or [Slowness()]
-        slowness = Slowness(median(s.prefill for s in known), median(s.decode for s in known))
-        engine = Engine(name, self.settings, self._weights, slowness)
+        engine = Engine(name, self.settings, self._weights, self._slowness)
+        # It starts level with the others, so that it gets its share and is not flooded.
+        engine.taken = sum(other.taken for other in self.engines) / max(1, len(self.engines))
         self.engines.append(engine)
         return engine
 
     def remove_engine(self, engine: Engine) -> None:
         """Its open requests still end with `finish`."""
         self.engines.remove(engine)
+        self._recaller.drop(engine)
         engine.ready = False
         engine.reset()
+        self.waiting.stir(engine)
 
     def scraped(self, engine: Engine, scrape: Scrape, now: float) -> None:
         engine.observe(scrape, now)
+        self._reuse.assess(engine, now)
 
     def submit(self, ticket: Ticket, now: float) -> bool:
         """True if the ticket has its engine now. Unless this raises, `finish` must follow."""
         engines = self._candidates(ticket)
         if not engines:
             raise NoEngine
-        self._enter(ticket, now)
-        path = ticket.leaf.path() if ticket.leaf else []
-        ticket.costs = options = costs(ticket, path, engines, self._tree.requests, now)
-        ticket.seen_tokens = seen(path)
-        if len(engines) < len(self.engines):
-            chosen = set(engines)
-            ticket.excluded = [(e, _why_not(e, ticket)) for e in self.engines if e not in chosen]
-        self._turn += 1
-        turn = self._turn % len(options)
-        if self.settings.policy == "round-robin":
-            best = options[turn]
-        elif self.settings.policy == "least-requests":
-            best = min(options[turn:] + options[:turn], key=lambda cost: cost.engine.in_flight)
-        else:
-            best = min(options, key=lambda cost: cost.total)
-        for cost in options:
-            cost.engine.last_cost = cost
-        if best.eviction or not any(cost.eviction for cost in options):
-            for engine in engines:
-                engine.taken *= 1 - 1 / (16 * len(engines))
-            best.engine.taken += 1
-        best.engine.start(ticket, path, best.matched, self._expected_output(ticket), now)
+        path = self._enter(ticket, now)
+        costs = ticket.costs = self._pricer.costs(ticket, path, engines, now)
+        if self.settings.policy != "default":
+            best = self._blind_choice(costs)
+        elif not self.settings.max_wait:
+            best = cheapest(costs)
+        elif (best := choose(costs)).starts_in:
+            try:
+                if self.waiting.join(ticket, costs, best, now):
+                    self._recaller.wake_at = math.inf
+                    return False
+            except LineFull:
+                self.finish(ticket, now, Outcome.REFUSED)
+                raise
+            best = self.waiting.send_overdue(ticket, costs, now)
+        self._place(ticket, path, best, now)
         return True
 
     def adopt(self, ticket: Ticket, engine: Engine, now: float) -> None:
         """Record a placement that was decided elsewhere. `finish` must follow."""
-        self._enter(ticket, now)
-        path = ticket.leaf.path() if ticket.leaf else []
-        engine.start(
-            ticket, path, matches(path)[0].get(engine.ledger, 0.0), self._expected_output(ticket), now
-        )
+        path = self._enter(ticket, now)
+        self._place(ticket, path, self._pricer.costs(ticket, path, [engine], now)[0], now)
 
     def due(self, now: float) -> list[Ticket]:
         """The tickets that stop waiting now. One with no engine has nowhere left to go."""
-        return []
+        tickets = []
+        for ticket, best in self.waiting.due(self.engines, now) if self.waiting else ():
+            if best:
+                ticket.costs = self._latest_costs
+                self._place(ticket, _path(ticket), best, now)
+            tickets.append(ticket)
+        return tickets
+
+    def recall(self, now: float) -> tuple[Ticket, Engine] | None:
+        """A `movable` request that is far back in an engine's queue, and an engine that can start it.
+
+        The driver cancels it, finishes the ticket as refused, adopts a new one there, and asks again.
+        """
+        return None if self.waiting else self._recaller.recall(self.engines, now)
 
     def first_token(self, ticket: Ticket, now: float) -> None:
-        if ticket.engine and not ticket.finished and ticket.first_token_at == math.inf:
+        if ticket.engine and ticket.claim and not ticket.finished and ticket.first_token_at > now:
+            ticket.claim.started_at = now
             ticket.engine.first_token(ticket, now)
+            self.waiting.stir(ticket.engine)
 
     def finish(self, ticket: Ticket, now: float, outcome: Outcome, usage: Usage = _NO_USAGE) -> None:
         """Release everything that the ticket holds. Calling it again does nothing."""
@@ -102,27 +127,59 @@ class Scheduler:
             return
         ticket.finished = True
         leaf, engine = ticket.leaf, ticket.engine
-        if leaf and ticket.chain and ticket.plain_usage and usage.prompt_tokens:
-            leaf.measure(usage.prompt_tokens)
-            self._weights.learn(ticket.model, ticket.chain, usage.prompt_tokens)
         if engine:
-            output = usage.output_tokens
-            if output and outcome is Outcome.DONE:
-                self._usual_output += (1 - _OUTPUT_MEMORY) * (output - self._usual_output)
-            engine.finish(ticket, outcome, usage, output or 0, now)
+            if leaf and ticket.chain and ticket.plain_usage and usage.prompt_tokens:
+                leaf.measure(usage.prompt_tokens)
+                self._weights.learn(ticket.model, ticket.chain, usage.prompt_tokens)
+            if usage.output_tokens and outcome is Outcome.DONE:
+                self._pricer.learn_output(usage.output_tokens)
+            engine.finish(ticket, outcome, usage, now)
             if not engine.ready and engine not in self.engines:
                 engine.reset()
+            self.waiting.stir(engine)
+        elif ticket in self.waiting:
+            self.waiting.leave(ticket)
         if leaf:
             ticket.leaf = None
-            self._tree.leave(leaf)
+            self.tree.leave(leaf)
 
-    def _enter(self, ticket: Ticket, now: float) -> None:
+    def _enter(self, ticket: Ticket, now: float) -> list[Run]:
         ticket.submitted_at = min(ticket.submitted_at, now)
         if chain := ticket.chain:
-            ticket.leaf = self._tree.enter(chain, self._weights.tokens_per_byte(ticket.model, chain))
+            ticket.leaf = self.tree.enter(chain, self._weights.tokens_per_byte(ticket.model, chain))
             ticket.prompt_tokens = ticket.leaf.end
         else:
-            ticket.prompt_tokens = min(ticket.body_bytes / _BYTES_PER_TOKEN, 8192)
+            ticket.prompt_tokens = min(ticket.body_bytes / _BYTES_PER_TOKEN, _MOST_UNREAD_TOKENS)
+        return _path(ticket)
+
+    def _price(self, ticket: Ticket, now: float) -> list[Cost]:
+        engines = self._candidates(ticket)
+        self._latest_costs = self._pricer.costs(ticket, _path(ticket), engines, now) if engines else []
+        return self._latest_costs
+
+    def _place(self, ticket: Ticket, path: list[Run], best: Cost, now: float) -> None:
+        engine = best.engine
+        for cost in ticket.costs:
+            cost.engine.last_cost = cost
+        if 0 < len(ticket.costs) < len(self.engines):
+            able = {cost.engine for cost in ticket.costs}
+            ticket.excluded = [(e, _why_not(e, ticket)) for e in self.engines if e not in able]
+        if is_newcomer(path):
+            count_newcomer(engine, self.engines)
+        if path:
+            ticket.seen_tokens = seen(path)
+            self._reuse.learn(path, now)
+        engine.start(ticket, path, best.matched, self._pricer.expected_output(ticket), now)
+        self._reuse.placed(engine, ticket.prompt_tokens - ticket.shared_tokens, now)
+        if engine.last_overdue is ticket and "recall" not in self.settings.without:
+            self._recaller.queues[engine] = None
+
+    def _blind_choice(self, costs: Sequence[Cost]) -> Cost:
+        self._turn += 1
+        turn = self._turn % len(costs)
+        if self.settings.policy == "round-robin":
+            return costs[turn]
+        return min([*costs[turn:], *costs[:turn]], key=lambda cost: cost.engine.in_flight)
 
     def _candidates(self, ticket: Ticket) -> list[Engine]:
         model, tried = ticket.model, ticket.tried
@@ -135,8 +192,9 @@ class Scheduler:
             able = [engine for engine in able if engine not in tried]
         return [engine for engine in able if not engine.avoided] or able
 
-    def _expected_output(self, ticket: Ticket) -> float:
-        return min(self._usual_output, ticket.max_tokens or math.inf)
+
+def _path(ticket: Ticket) -> list[Run]:
+    return ticket.leaf.path() if ticket.leaf else []
 
 
 def _why_not(engine: Engine, ticket: Ticket) -> str:

@@ -3,6 +3,16 @@ from typing import Final
 
 from scorer.errors import UserError
 
+MECHANISMS: Final = (
+    "cheapest-first",
+    "pacing",
+    "overflow",
+    "recall",
+    "protection",
+    "eviction",
+    "spreading",
+    "speeds",
+)
 POLICIES: Final = ("default", "round-robin", "least-requests")
 
 
@@ -22,6 +32,8 @@ class Settings:
     def __post_init__(self) -> None:
         if self.policy not in POLICIES:
             raise UserError(f"unknown policy {self.policy!r}; choose from {', '.join(POLICIES)}")
+        if unknown := self.without.difference(MECHANISMS):
+            raise UserError(f"unknown mechanism {min(unknown)!r}; choose from {', '.join(MECHANISMS)}")
         if self.ledger_tokens is not None and self.ledger_tokens <= 0:
             raise UserError("the ledger's size must be a positive number of tokens, or auto")
         if not self.max_wait >= 0:

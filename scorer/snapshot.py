@@ -74,7 +74,7 @@ def merge(scheduler: Scheduler, engine: Engine, snapshot: Snapshot, now: float) 
     """Rebuild the ledger from both beliefs, oldest entry first."""
     entries = sorted([*_entries(take(engine, now)), *_entries(snapshot)], key=lambda entry: -entry[1].age)
     youngest = dict(entries)
-    tree, ledger = scheduler._tree, engine.ledger
+    tree, ledger = scheduler.tree, engine.ledger
     ledger.forget()
     for hashes, held in entries:
         if youngest[hashes] is not held:

@@ -15,6 +15,8 @@ CONTEXT_SECONDS: Final = 50e-9
 
 # From a small model on the fastest GPU to a large one on a CPU.
 _BOUNDS: Final = (0.1, 100.0)
+_CONVINCING_SECONDS: Final = 3.0
+_NOISE: Final = 1.2
 _MEMORY: Final = 0.98
 _GUESS_SECONDS: Final = 0.1
 # One stalled reply must not make an engine look slow for long.
@@ -29,15 +31,25 @@ def prefill_work(cached: float, tokens: float) -> float:
 class Slowness:
     """An engine's seconds per reference second, for prefill and for decode."""
 
-    def __init__(self, prefill: float = 1.0, decode: float = 1.0) -> None:
+    def __init__(self, prefill: float = 1.0, decode: float = 1.0, fixed: bool = False) -> None:
+        self.fixed = fixed
         self.prefill, self.decode = prefill, decode
+        self.observed_seconds = 0.0
         self._prefill_seen = self._decode_seen = _GUESS_SECONDS
+
+    def differs_from(self, usual: "Slowness") -> bool:
+        """Like engines must cost exactly alike, or noise would decide between them."""
+        return self.observed_seconds > _CONVINCING_SECONDS and not (
+            1 / _NOISE < self.prefill / usual.prefill < _NOISE
+            and 1 / _NOISE < self.decode / usual.decode < _NOISE
+        )
 
     def learn(self, seconds: float, prefill: float, decode: float) -> None:
         """`seconds` went on this much reference work. Each factor takes its share of the surprise."""
         expected = prefill * self.prefill + decode * self.decode
-        if expected <= 0:
+        if expected <= 0 or self.fixed:
             return
+        self.observed_seconds += seconds
         surprise = min(seconds / expected, _LARGEST_SURPRISE) - 1
         share = prefill * self.prefill / expected
         self._prefill_seen = self._prefill_seen * _MEMORY**share + prefill

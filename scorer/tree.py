@@ -83,6 +83,13 @@ class Run:
             run.reply = None
             run = run.parent
 
+    def reckon(self, tokens_per_byte: float) -> None:
+        """Estimate the end again, since tokens per byte may have been learned after it was added."""
+        shift = self.parent.end + max(0, self.end_byte - self.parent.end_byte) * tokens_per_byte - self.end
+        self.end += shift
+        for copy in self.copies.values():
+            copy.reach += shift if copy.reach else 0.0
+
     def measure(self, tokens: float) -> None:
         """Move this run's end to a known count, and the estimated ends above it in proportion."""
         runs, base = [self], self.parent
@@ -112,6 +119,8 @@ class Tree:
             if child is None:
                 run = self._branch(run, chain, block, tokens_per_byte)
                 break
+            if not child.measured and not child.tickets:
+                child.reckon(tokens_per_byte)
             own = child.hashes
             end = block + len(own)
             if end > len(hashes) or hashes[end - 1] != own[-1]:
@@ -142,6 +151,8 @@ class Tree:
             # An earlier turn that ended within a block of the branch point hangs here by its last hash.
             earlier = parent.children.get(chain.previous.last_hash)
             if earlier and _continues(earlier, chain.previous):
+                if not earlier.measured:
+                    earlier.reckon(tokens_per_byte)
                 del parent.children[earlier.hashes[0]]
                 parent.children[chain.hashes[block]] = earlier
                 return _extend(earlier, chain, chain.previous, tokens_per_byte)

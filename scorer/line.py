@@ -1,0 +1,187 @@
+"""The waiting line. A request that no suitable engine can start waits here, and not in an engine.
+
+An engine serves first come, first served; the line lets the cheapest go first, and chooses each
+request's engine only when it leaves. A request's patience is about the wait that the engines' own
+queues would have given it. When that runs out it is overdue, and is sent anyway.
+"""
+
+import math
+from bisect import bisect_left, insort
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import count
+from operator import attrgetter
+from typing import Final
+
+from scorer.cost import Cost, Pricer, choose
+from scorer.engine import Engine
+from scorer.events import LineFull, Ticket
+from scorer.overflow import backlog, overflow_engine, service_seconds
+from scorer.settings import Settings
+
+# A second of waiting counts as this much less prefill. Patience, not this, bounds the wait.
+_AGEING: Final = 0.005
+# Without overload a request waits only while its first token can still come this soon.
+_PROMPT_SECONDS: Final = 3.5
+_USUAL_BACKLOG_SECONDS: Final = 3.0
+_PATIENCE_PER_BACKLOG: Final = 0.6
+_PATIENCE_PER_HOLD: Final = 2.0
+_LOOK_AGAIN_SECONDS: Final = 0.5
+_MOST_FRUITLESS_LOOKS: Final = 32
+_SOON: Final = 1e-6
+
+
+@dataclass(slots=True, eq=False)
+class _Place:
+    ticket: Ticket
+    rank: tuple[float, int]
+    deadline: tuple[float, int]
+    service: float
+    wants: Engine | None = None
+    look_at: float = -math.inf
+    """Until then it is passed over, unless `wants` was busy and no longer is."""
+
+
+_rank: Final = attrgetter("rank")
+_deadline: Final = attrgetter("deadline")
+
+
+class Line:
+    def __init__(
+        self, settings: Settings, pricer: Pricer, price: Callable[[Ticket, float], list[Cost]]
+    ) -> None:
+        self.wake_at = math.inf
+        self.held_bytes = 0
+        self._settings, self._pricer, self._price = settings, pricer, price
+        self._places: dict[Ticket, _Place] = {}
+        self._by_rank: list[_Place] = []
+        self._by_deadline: list[_Place] = []
+        self._models: dict[str | None, list[float]] = {}
+        """For each model, its waiting requests and their seconds of work."""
+        self._serial = count()
+        self._stirred = self._idled = False
+
+    def __len__(self) -> int:
+        return len(self._places)
+
+    def __contains__(self, ticket: Ticket) -> bool:
+        return ticket in self._places
+
+    def join(self, ticket: Ticket, costs: Sequence[Cost], best: Cost, now: float) -> bool:
+        """False if the request has no patience, and is overdue already."""
+        settings = self._settings
+        overload = max(0.0, self._fair_wait(ticket, costs, now) - _USUAL_BACKLOG_SECONDS)
+        patience = max(0.0, _PROMPT_SECONDS - best.work, _PATIENCE_PER_HOLD * best.hold)
+        deadline = ticket.submitted_at + min(settings.max_wait, patience + _PATIENCE_PER_BACKLOG * overload)
+        if deadline <= now:
+            return False
+        if (
+            len(self) >= settings.max_waiting
+            or self.held_bytes + ticket.body_bytes > settings.max_waiting_bytes
+        ):
+            raise LineFull
+        serial = next(self._serial)
+        rank = (
+            ticket.submitted_at
+            if "cheapest-first" in settings.without
+            else best.work + _AGEING * ticket.submitted_at
+        )
+        service = service_seconds(best, ticket.prompt_tokens, self._pricer.usual_output)
+        place = self._places[ticket] = _Place(ticket, (rank, serial), (deadline, serial), service)
+        insort(self._by_rank, place, key=_rank)
+        insort(self._by_deadline, place, key=_deadline)
+        self._account(place, 1)
+        self.wake_at = min(self.wake_at, deadline, _put_off(place, best, now))
+        return True
+
+    def leave(self, ticket: Ticket) -> None:
+        place = self._places.pop(ticket)
+        del self._by_rank[bisect_left(self._by_rank, place.rank, key=_rank)]
+        del self._by_deadline[bisect_left(self._by_deadline, place.deadline, key=_deadline)]
+        self._account(place, -1)
+        if not self._places:
+            self.wake_at = math.inf
+
+    def stir(self, engine: Engine) -> None:
+        """The engine may have room for more than it had."""
+        self._stirred = True
+        self._idled = self._idled or not engine.in_flight
+
+    def send_overdue(self, ticket: Ticket, costs: Sequence[Cost], now: float) -> Cost:
+        best = choose(costs)
+        if not best.starts_in or "overflow" in self._settings.without:
+            return best
+        return overflow_engine(
+            ticket, costs, best, self._fair_wait(ticket, costs, now), self._pricer.usual_output, now
+        )
+
+    def due(self, engines: Sequence[Engine], now: float) -> Iterator[tuple[Ticket, Cost | None]]:
+        """Those that leave now, with their engines. The caller places each before it asks for the next."""
+        if not self._places or (not self._stirred and now < self.wake_at):
+            return
+        while self._places and self._by_deadline[0].deadline[0] <= now:
+            ticket = self._by_deadline[0].ticket
+            costs = self._price(ticket, now)
+            best = self.send_overdue(ticket, costs, now) if costs else None
+            self.leave(ticket)
+            yield ticket, best
+        self.wake_at = now + _LOOK_AGAIN_SECONDS
+        yield from self._start_cheapest(engines, now)
+        self._stirred = self._idled = False
+        if not self._places:
+            self.wake_at = math.inf
+            return
+        openings = [engine.opens_at + _SOON for engine in engines if engine.opens_at > now]
+        self.wake_at = min(self.wake_at, self._by_deadline[0].deadline[0], *openings)
+
+    def _start_cheapest(self, engines: Sequence[Engine], now: float) -> Iterator[tuple[Ticket, Cost | None]]:
+        opened = {engine for engine in engines if engine.opens_at <= now and engine.ready}
+        stuck: set[str | None] = set()
+        looks = _MOST_FRUITLESS_LOOKS
+        for place in list(self._by_rank) if opened or not any(engine.ready for engine in engines) else ():
+            ticket = place.ticket
+            if now < place.look_at and place.wants not in opened and not self._idled:
+                if place.look_at < self.wake_at:
+                    self.wake_at = place.look_at
+                continue
+            if ticket.model in stuck:
+                continue
+            costs = self._price(ticket, now)
+            best = choose(costs) if costs else None
+            if best is None or not best.starts_in:
+                self.leave(ticket)
+                yield ticket, best
+                if best and best.engine.opens_at > now:
+                    opened.discard(best.engine)
+                    if not opened:
+                        return
+                continue
+            self.wake_at = min(self.wake_at, _put_off(place, best, now))
+            # If one that could go anywhere would rather wait, so would the dearer ones behind it.
+            unattached = ticket.only is None and best.prefill > 0.8 * max([cost.prefill for cost in costs])
+            if unattached and place.wants and not self._idled:
+                stuck.add(ticket.model)
+            looks -= not self._idled
+            if not looks or stuck.issuperset(self._models):
+                return
+
+    def _fair_wait(self, ticket: Ticket, costs: Sequence[Cost], now: float) -> float:
+        """What everyone would wait if all outstanding work were queued evenly in the engines."""
+        waiting = self._models[ticket.model][1] if ticket.model in self._models else 0.0
+        output = self._pricer.usual_output
+        return (waiting + sum([backlog(cost.engine, output, now) for cost in costs])) / len(costs)
+
+    def _account(self, place: _Place, change: int) -> None:
+        self.held_bytes += change * place.ticket.body_bytes
+        totals = self._models.setdefault(place.ticket.model, [0, 0.0])
+        totals[0] += change
+        totals[1] += change * place.service
+        if not totals[0]:
+            del self._models[place.ticket.model]
+
+
+def _put_off(place: _Place, best: Cost, now: float) -> float:
+    """Return when the place is next worth a look."""
+    place.wants = best.engine if best.engine.opens_at > now else None
+    place.look_at = now + min(best.starts_in + _SOON, _LOOK_AGAIN_SECONDS)
+    return place.look_at

@@ -1,0 +1,149 @@
+"""The work that one engine was sent, and when it will have done it.
+
+Load comes from the router's own counts, so it is exact at every pick. The engine prefills in the order
+of arrival. A stream's first token says where it has got to; otherwise the model's time stands in.
+"""
+
+import math
+from typing import Final
+
+from scorer.events import Ticket
+from scorer.speed import CONTEXT_SECONDS, STEP_SECONDS, STEP_TOKENS, TOKEN_SECONDS, Slowness
+
+# An engine takes the next request this much reference work before it runs out, so that small ones batch.
+_LOOKAHEAD: Final = 0.1
+_QUEUEING_FACTOR: Final = 1.25
+_QUEUEING_SECONDS: Final = 0.05
+
+
+class Load:
+    def __init__(self, pool: Slowness) -> None:
+        self.slowness = Slowness(pool.prefill, pool.decode, pool.fixed)
+        self.speed = self._pool = pool
+        """The pool's slowness, unless its own is clearly different."""
+        self.room = math.inf
+        """The tokens that running requests can pin. An offload tier adds to the ledger, not to this."""
+        self.in_flight = 0
+        self.step_work = STEP_SECONDS
+        """Reference seconds for a step that only decodes."""
+        self.prefilling: dict[Ticket, None] = {}
+        self.prefill_ends_at = self.opens_at = -math.inf
+        self.quiet_from = -math.inf
+        """When its latest request began, or will begin, to decode."""
+
+        self._context_tokens = self._queued_tokens = 0.0
+        """Tokens that take memory, which a shared prefix does once."""
+        self._read_tokens = self._queued_work = self._work_done = 0.0
+        self._head_began_at = self._last_first_token_at = -math.inf
+        self._last_ttft = 0.0
+        # Until requests are seen to queue, a slow answer may be latency that others need not wait for.
+        self._serial_slowness = 1.0
+
+    def backlog(self, now: float) -> float:
+        """Seconds until it has prefilled all that it was sent."""
+        return max(0.0, self.prefill_ends_at - now)
+
+    def catch_up(self, now: float) -> None:
+        """Presume the first tokens of replies that are not streamed, as far as memory lets them start."""
+        while self.prefilling and not (head := next(iter(self.prefilling))).stream:
+            running = self._context_tokens - self._queued_tokens
+            if running and running + head.prompt_tokens - head.shared_tokens > self.room:
+                return self._plan(now)
+            ends_at = self._head_began_at + head.prefill_work * self._pace()
+            if ends_at > now:
+                break
+            self._prefilled(head)
+            self._last_first_token_at = ends_at
+            self._plan(ends_at)
+        return None
+
+    def first_token(self, ticket: Ticket, now: float) -> None:
+        ticket.first_token_at = now
+        if ticket in self.prefilling:
+            placed_at = next(iter(self.prefilling)).placed_at
+            work = 0.0
+            # Whatever was sent before this one has been prefilled too.
+            while ticket in self.prefilling:
+                head = next(iter(self.prefilling))
+                work += head.prefill_work
+                self._prefilled(head)
+            if not ticket.crowded:
+                seconds, ttft = now - max(placed_at, self._last_first_token_at), now - ticket.placed_at
+                self._learn(seconds, work, (1 + work / TOKEN_SECONDS / STEP_TOKENS) * self.step_work)
+                overlapped = placed_at < self._last_first_token_at
+                if overlapped and ttft > _QUEUEING_FACTOR * self._last_ttft + _QUEUEING_SECONDS:
+                    self._serial_slowness += max(0.0, self.speed.prefill - self._serial_slowness) / 2
+                self._last_ttft = ttft
+            self._last_first_token_at = now
+            self._plan(now)
+        ticket.work_mark, ticket.step_mark = self._work_done, self.step_work
+
+    def _take_on(self, ticket: Ticket, now: float) -> None:
+        self.catch_up(now)
+        self._count(ticket, 1)
+        ticket.work_mark, ticket.step_mark = self._work_done, self.step_work
+        idle = not self.prefilling
+        self.prefilling[ticket] = None
+        self._queued_work += ticket.prefill_work
+        self._queued_tokens += ticket.prompt_tokens - ticket.shared_tokens
+        # If the model's time for the head has passed, it says nothing about this request's.
+        began_at = max(self._head_began_at, now - (self._queued_work - ticket.prefill_work) * self._pace())
+        self._plan(now if idle else began_at)
+
+    def _let_go(self, ticket: Ticket, ran: bool, output: int, now: float) -> None:
+        """`output` is 0 unless the reply's timing is worth learning from."""
+        if ticket in self.prefilling:
+            head = next(iter(self.prefilling)) is ticket
+            self._prefilled(ticket) if ran else self._dequeue(ticket)
+            self._plan(now if head else self._head_began_at)
+        if output and not ticket.crowded:
+            self._learn(
+                now - (ticket.first_token_at if ticket.first_token_at <= now else ticket.placed_at),
+                self._work_done - ticket.work_mark,
+                output * (ticket.step_mark + self.step_work) / 2,
+            )
+        self._count(ticket, -1)
+
+    def _count(self, ticket: Ticket, change: int) -> None:
+        self.in_flight += change
+        own = ticket.prompt_tokens - ticket.shared_tokens
+        self._context_tokens = self._context_tokens + change * own if self.in_flight else 0.0
+        self._read_tokens = self._read_tokens + change * ticket.prompt_tokens if self.in_flight else 0.0
+        # Requests for which there is no room are queued, and take no part in a step.
+        running = min(1.0, self.room / max(1.0, self._context_tokens))
+        self.step_work = STEP_SECONDS + running * (
+            TOKEN_SECONDS * self.in_flight + CONTEXT_SECONDS * self._read_tokens
+        )
+
+    def _pace(self) -> float:
+        """Seconds for a reference second of prefill, with the steps that carry it."""
+        speed = self.speed
+        steps = self.step_work * speed.decode / (TOKEN_SECONDS * STEP_TOKENS)
+        return (speed.prefill + steps) * min(1.0, self._serial_slowness / speed.prefill)
+
+    def _plan(self, head_began_at: float) -> None:
+        pace = self._pace()
+        self._head_began_at = head_began_at
+        self.prefill_ends_at = head_began_at + self._queued_work * pace
+        self.opens_at = self.prefill_ends_at - _LOOKAHEAD * max(1.0, pace)
+        self.quiet_from = self.prefill_ends_at if self.prefilling else self._last_first_token_at
+
+    def _dequeue(self, ticket: Ticket) -> None:
+        del self.prefilling[ticket]
+        self._queued_work -= ticket.prefill_work
+        self._queued_tokens -= ticket.prompt_tokens - ticket.shared_tokens
+        if not self.prefilling:
+            self._queued_work = self._queued_tokens = 0.0
+
+    def _prefilled(self, ticket: Ticket) -> None:
+        self._dequeue(ticket)
+        self._work_done += ticket.prefill_work
+        run = ticket.leaf
+        while run and not run.computed:
+            run.computed = True
+            run = run.parent
+
+    def _learn(self, seconds: float, prefill: float, decode: float) -> None:
+        self.slowness.learn(seconds, prefill, decode)
+        self._pool.learn(seconds, prefill, decode)
+        self.speed = self.slowness if self.slowness.differs_from(self._pool) else self._pool

@@ -1,0 +1,84 @@
+"""How likely cached tokens are to be used again, given how long they have lain idle."""
+
+import math
+from typing import Final
+
+from scorer.engine import Engine
+from scorer.tree import Run
+
+_AGES: Final = 40
+_AGES_PER_DOUBLING: Final = 3
+_REQUESTS_PER_UPDATE: Final = 32
+_MEMORY: Final = 0.98
+# Between pods whose oldest blocks look equally dead, the one whose blocks are older has more to spare.
+_YOUTH: Final = 0.3
+_YOUTH_SECONDS: Final = 30.0
+_PROTECTED_RETURNS: Final = 0.6
+_LIKELY: Final = 0.7
+_REASSESS_SHARE: Final = 0.02
+_AT_RISK: Final = 0.2
+"""The share of a cache, from its old end, that new blocks are taken to displace."""
+
+
+def _age_class(seconds: float) -> int:
+    return min(_AGES - 1, int(_AGES_PER_DOUBLING * math.log2(1 + max(0.0, seconds))))
+
+
+class Reuse:
+    def __init__(self) -> None:
+        self._reused = [0.0] * _AGES
+        self._released = 0.0
+        self._chances = [0.0] * _AGES
+        self._requests = 0
+        self.protected_age = 0.0
+        """Blocks idle for less than this are very likely to be used again. 0 if there is no such age."""
+
+    def learn(self, path: list[Run], now: float) -> None:
+        """Take note of a prompt that is about to be pinned, and so will be released."""
+        for run in path:
+            # A run on many engines is a common prefix, and is in use all the time.
+            if 0 < len(run.copies) < 4:
+                used_at = max(now if copy.pins else copy.released_at for copy in run.copies.values())
+                self._reused[_age_class(now - used_at)] += run.end - run.parent.end
+            elif run.copies:
+                self._reused[0] += run.end
+                break
+        self._released += path[0].end
+        self._requests += 1
+        if not self._requests % _REQUESTS_PER_UPDATE:
+            self._update()
+
+    def chance(self, idle_seconds: float) -> float:
+        return self._chances[_age_class(idle_seconds)]
+
+    def placed(self, engine: Engine, tokens: float, now: float) -> None:
+        """Keep the engine's pressure fresh between scrapes, without a look for every small request."""
+        engine.unassessed_tokens += tokens
+        if engine.unassessed_tokens > _REASSESS_SHARE * engine.ledger.capacity:
+            self.assess(engine, now)
+
+    def assess(self, engine: Engine, now: float) -> None:
+        ledger, engine.unassessed_tokens = engine.ledger, 0.0
+        span = _AT_RISK * ledger.capacity
+        lost = 0.0
+        for tokens, copy in ledger.victims(span):
+            age = max(0.0, now - copy.released_at)
+            lost += tokens * (self.chance(age) + _YOUTH / (1 + age / _YOUTH_SECONDS))
+        # What running requests hold cannot be evicted now, but will be the first to go.
+        running = max(0.0, ledger.pinned + span - ledger.capacity)
+        engine.pressure = (lost + min(span, running) * (self._chances[1] + _YOUTH)) / span
+
+    def _update(self) -> None:
+        idle, to_come = self._released, sum(self._reused)
+        # Reuse at once is of prefixes that running requests hold, and says nothing about returns.
+        stragglers = (1 - _PROTECTED_RETURNS) * (to_come - self._reused[0])
+        self.protected_age = 0.0
+        for age, reused in enumerate(self._reused):
+            self._chances[age] = min(1.0, max(0.0, to_come - reused / 2) / max(1.0, idle - reused / 2))
+            if age and to_come > stragglers and self._chances[age] > _LIKELY:
+                within = min(1.0, (to_come - stragglers) / (reused + 1))
+                self.protected_age = 2 ** ((age + within) / _AGES_PER_DOUBLING) - 1
+            idle -= reused
+            to_come -= reused
+            self._reused[age] *= _MEMORY
+        self._released *= _MEMORY
