@@ -82,6 +82,8 @@ class Picker:
     ) -> Any:
         """Take the request and give it back with its destination. Returns the message that follows."""
         subset = protocol.subset_of(message)
+        # NGINX's gateway closes its side as soon as it has asked. From Envoy, that means a client has left.
+        may_only_ask = not protocol.states_modes(message)
         bodiless = ended = message.request_headers.end_of_stream
         trailers = False
         if (length := headers.get("Content-Length", "")).isdecimal():
@@ -99,7 +101,8 @@ class Picker:
 
         following = asyncio.ensure_future(stream.read())
         try:
-            pod = await _unless(following, exchange.place(self._among(subset)))
+            placing = exchange.place(self._among(subset))
+            pod = await (placing if may_only_ask else _unless(following, placing))
             body = exchange.body
             added = exchange.pod_headers()
             if not bodiless and not trailers:
@@ -113,7 +116,10 @@ class Picker:
                 await stream.write(protocol.REQUEST_TRAILERS)
             del body, message
             exchange.committed()
-            return await following
+            message = await following
+            if may_only_ask and message is grpc.aio.EOF:
+                exchange.outcome = "ok"
+            return message
         finally:
             following.cancel()
 

@@ -22,11 +22,15 @@ def headers_of(message: Any) -> CIMultiDict[str]:
     )
 
 
+def states_modes(request: Any) -> bool:
+    return bool(request.HasField("protocol_config"))
+
+
 def is_full_duplex(request: Any) -> bool:
     """A gateway that does not state its modes is taken to follow the protocol."""
     modes = request.protocol_config
     both = modes.request_body_mode == modes.response_body_mode == FULL_DUPLEX_STREAMED
-    return both or not request.HasField("protocol_config")
+    return both or not states_modes(request)
 
 
 def subset_of(request: Any) -> frozenset[str] | None:

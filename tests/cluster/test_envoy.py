@@ -219,7 +219,7 @@ async def test_a_pod_that_dies_mid_stream_breaks_the_clients_stream():
     async with gateway(1, PodConfig()) as (router, url):
         request = completion(stream=True, max_tokens=100_000)
         async with router.http.post(url + "/v1/completions", json=request) as response:
-            await response.content.readline()
+            assert (await response.content.readline()).startswith(b"data: {")
             await router.pods[0].stop()
             with pytest.raises(aiohttp.ClientPayloadError):
                 await response.read()

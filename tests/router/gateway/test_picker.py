@@ -25,6 +25,7 @@ from tests.harness import INSTANT, rig, until, words
 from tests.valkey import free_port
 
 BODY = json.dumps({"model": "m", "prompt": words(40_000, 1), "stream": True}).encode()
+FULL_DUPLEX = {"request_body_mode": 4, "response_body_mode": 4}
 
 
 def headers(**named):
@@ -32,7 +33,8 @@ def headers(**named):
 
 
 class Call:
-    def __init__(self, channel):
+    def __init__(self, channel, modes=FULL_DUPLEX):
+        self.modes = modes
         self.stream = channel.stream_stream(
             f"/{EXT_PROC}/Process", ProcessingRequest.SerializeToString, ProcessingResponse.FromString
         )()
@@ -45,7 +47,7 @@ class Call:
 
     async def begin(self, metadata=None, **extra):
         named = {":method": "POST", ":path": "/v1/completions"} | extra
-        await self.send(metadata, request_headers={"headers": headers(**named)})
+        await self.send(metadata, request_headers={"headers": headers(**named)}, protocol_config=self.modes)
 
     async def ask(self, metadata=None, body=BODY, **extra):
         """Gives the answer to the request's headers."""
@@ -164,6 +166,17 @@ async def test_a_pods_refusal_leaves_nothing_in_the_ledger():
         await call.stream.read()
         assert await router.metric("requests_total", outcome="rejected") == 1
         assert await router.metric("pod_ledger_fill_ratio") == 0
+
+
+@pytest.mark.parametrize(("modes", "kept"), [(None, True), (FULL_DUPLEX, False)])
+async def test_a_gateway_that_only_asks_is_told_apart_from_a_client_that_left(modes, kept):
+    async with picker(1) as (router, channel, _):
+        call = Call(channel, modes)
+        await call.ask()
+        await call.stream.done_writing()
+        await call.body()
+        await until(lambda: not router.service.core.open)
+        assert (await router.metric("pod_ledger_fill_ratio") > 0) == kept
 
 
 async def test_a_stream_never_ends_cleanly_without_a_destination():
