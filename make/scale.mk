@@ -24,4 +24,4 @@ test-replicas: $(READY) $(VALKEY)/.ready
 test-cluster: test-replicas $(ENVOY)/.ready
 
 bench-replicas: $(READY) $(VALKEY)/.ready $(ENVOY)/.ready
-	@$(BIN)/python -m bench.replicas $(ONLY)
+	@$(BIN)/python -m bench.replicas $(ONLY) $(if $(TRACES),--traces "$(TRACES)")

@@ -38,7 +38,7 @@ _LONGEST_REPLAY_SECONDS: Final = 20.0
 _SECONDS_BETWEEN_SNAPSHOTS: Final = 1.0
 _ANSWER_SECONDS: Final = 0.1
 _CALLS_PER_SECOND: Final = 200
-_BURST_SECONDS: Final = 2.0
+_BURST_SECONDS: Final = 5.0
 _FAILURES: Final = (RedisError, OSError, OutOfStep)
 
 

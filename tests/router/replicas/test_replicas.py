@@ -4,11 +4,11 @@ import asyncio
 import contextlib
 import random
 import signal
-import sys
 
 import aiohttp
 import pytest
 
+from router.launch import launch_router
 from router.pool import Endpoint
 from router.replicas import link, peers, stream
 from router.replicas.events import Checkpoint, decode
@@ -16,7 +16,6 @@ from scorer.errors import UserError
 from sim.pod import Pod, PodConfig
 from tests.conversations import Conversation
 from tests.harness import INSTANT, router_for, until, words
-from tests.valkey import free_port, listening
 
 KEY = "prefix-router:v1:pool"
 
@@ -206,22 +205,15 @@ async def test_a_replica_that_starts_before_redis_joins_later(replica, valkey):
 
 async def test_a_killed_replicas_requests_expire(replica, valkey, pods, monkeypatch):
     monkeypatch.setattr(peers, "SILENCE_SECONDS", 2)
-    survivor, port = await replica(), free_port()
-    options = [f"--endpoint={pod.url}" for pod in pods] + [f"--redis={valkey.url}", "--pool-name=pool"]
-    doomed = await asyncio.create_subprocess_exec(
-        sys.executable, "-m", "router", "serve", f"--port={port}", "--admin-port=0", *options
-    )
-    try:
-        await listening(port, doomed)
+    survivor = await replica()
+    async with launch_router(
+        [pod.url for pod in pods], f"--redis={valkey.url}", "--pool-name=pool"
+    ) as doomed:
         hold(pods)
         body = {"model": "m", "prompt": "hello"}
-        asked = asyncio.ensure_future(
-            survivor.http.post(f"http://127.0.0.1:{port}/v1/completions", json=body)
-        )
+        asked = asyncio.ensure_future(survivor.http.post(f"{doomed.url}/v1/completions", json=body))
         await until(lambda: in_flight(survivor) == 1)
-    finally:
-        doomed.kill()
-        await doomed.wait()
+        doomed.process.kill()
     with pytest.raises(aiohttp.ClientError):
         await asked
     await until(lambda: in_flight(survivor) == 0)

@@ -1,0 +1,143 @@
+"""One router against three that are dealt requests at random, with and without Redis."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from random import Random
+
+from bench.replays.lab import CLAUDE_CODE, CONVERSATION, MAX_TURNS, SYNTHETIC, TRACE_FILES
+from bench.replays.markdown import table, verdict
+from bench.replicas.fleet import replicas
+from scorer.events import Ticket
+from scorer.settings import Settings
+from sim.pod.launch import launch_pods
+from sim.replay.figures import Figures, figures_of
+from sim.replay.job import Job, Router
+from sim.replay.live import LiveReplay
+from sim.replay.loop import Loop
+from sim.replay.production import Production
+from sim.replay.setup import Setup
+from sim.traces.load import load_trace
+from sim.traces.trace import Limits, Trace
+from tests.valkey import Valkey
+
+FLEETS = {"One router": (1, False), "Three, with Redis": (3, True), "Three, no Redis": (3, False)}
+TIME_SCALE = 0.2
+LIVE_SETUP = Setup(concurrency=96)
+# About the best baseline's capacity, and a quarter more.
+PUBLIC_LOADS = {CONVERSATION: (2.9, 3.6), SYNTHETIC: (2.9, 3.6), CLAUDE_CODE: (42, 53)}
+
+
+class _DealtReplay(LiveReplay):
+    def __init__(self, trace: Trace, urls: Sequence[str]) -> None:
+        super().__init__(trace, LIVE_SETUP, urls[0], TIME_SCALE)
+        self._urls, self._deal = urls, Random(0)
+
+    async def _send(self, job: Job) -> None:
+        self._url = self._deal.choice(self._urls)
+        await super()._send(job)
+
+
+async def live() -> None:
+    trace, rows, runs = load_trace(["agent"], Limits()), [], []
+    scaled = (f"--probe-interval={TIME_SCALE}", f"--max-wait={Settings().max_wait * TIME_SCALE}")
+    for name, (count, shared) in FLEETS.items():
+        async with (
+            Valkey() as valkey,
+            launch_pods(LIVE_SETUP.pods, f"--time-scale={TIME_SCALE}") as pods,
+            replicas(count, pods, *scaled, *([f"--redis={valkey.url}"] if shared else [])) as fleet,
+        ):
+            runs.append((await _DealtReplay(trace, [replica.url for replica in fleet]).run()).figures)
+        run = runs[-1]
+        met = _verdict(runs[0], run) if shared else ""
+        rows.append(
+            [name, f"{run.hit_rate:.1%}", f"{run.goodput:.2f}", f"{run.ttft_p50:.2f}", run.refused, met]
+        )
+    columns = ["Routers", "Hit rate", "Goodput (req/s)", "Median TTFT (s)", "Failed", "2 points and 10%"]
+    note = f"Real routers and Valkey; 8 simulated pods; `agent`, 96 at once, at time scale {TIME_SCALE}."
+    table("Three replicas, live", columns, rows, note)
+
+
+class _Replica(Production):
+    def adopt(self, job: Job, theirs: Ticket) -> None:
+        ticket = Ticket(theirs.chain, theirs.model, theirs.stream, body_bytes=theirs.body_bytes)
+        self._tickets[job] = ticket
+        self.scheduler.adopt(ticket, self._views[job.pod], theirs.placed_at)
+
+
+class _Fleet(Router):
+    """Schedulers in simulated time, each with its own waiting line. Shared events arrive at once."""
+
+    scrape_interval = Production.scrape_interval
+
+    def __init__(self, members: list[_Replica], shared: bool) -> None:
+        self._members, self._shared, self._deal = members, shared, Random(0)
+        self._told: dict[Job, list[_Replica]] = {}
+
+    @property
+    def wake_at(self) -> float:
+        return min(member.wake_at for member in self._members)
+
+    def submit(self, job: Job, now: float) -> bool:
+        member = self._deal.choice(self._members)
+        if placed := member.submit(job, now):
+            self._tell(member, job)
+        return placed
+
+    def due(self, now: float) -> Sequence[Job]:
+        # No replica hears of a change before the others.
+        members = self._deal.sample(self._members, len(self._members))
+        return [self._tell(member, job) for member in members for job in member.due(now)]
+
+    def scrape(self, now: float) -> None:
+        for member in self._members:
+            member.scrape(now)
+
+    def first_token(self, job: Job, now: float) -> None:
+        for member in self._told[job]:
+            member.first_token(job, now)
+
+    def finish(self, job: Job, now: float) -> None:
+        for member in self._told.pop(job):
+            member.finish(job, now)
+
+    def _tell(self, owner: _Replica, job: Job) -> Job:
+        self._told[job] = self._members if self._shared else [owner]
+        for member in self._told[job]:
+            if member is not owner:
+                member.adopt(job, owner._tickets[job])
+        return job
+
+
+def _replay(trace: Trace, setup: Setup, count: int, shared: bool) -> Figures:
+    engines = setup.engines(trace)
+    members = [_Replica(trace, setup, engines, Settings()) for _ in range(count)]
+    loop = Loop(trace, setup, engines, _Fleet(members, shared))
+    loop.run()
+    return figures_of("default", loop.jobs, loop.arrivals.full_until, setup.slo, setup.pods, 0)
+
+
+def _cases(traces: Path | None) -> Iterator[tuple[str, Trace, Setup]]:
+    if traces is None:
+        yield "`chat`, speed 4", load_trace(["chat"], Limits()), Setup(speed=4)
+        yield "`agent`, 96 at once", load_trace(["agent"], Limits()), LIVE_SETUP
+        return
+    for name, loads in PUBLIC_LOADS.items():
+        trace = load_trace([str(traces / TRACE_FILES[name])], Limits(max_turns=MAX_TURNS))
+        for load in loads:
+            if trace.closed_loop:
+                yield f"{name}, {load} at once", trace, Setup(concurrency=int(load))
+            else:
+                yield f"{name}, speed {load}", trace, Setup(speed=load)
+
+
+def offline(traces: Path | None) -> None:
+    rows = []
+    for name, trace, setup in _cases(traces):
+        runs = [_replay(trace, setup, *fleet) for fleet in FLEETS.values()]
+        rows.append([name, *(f"{run.hit_rate:.1%}, {run.goodput:.2f}" for run in runs), _verdict(*runs[:2])])
+    note = "Hit rate, and goodput in requests per second, on 8 simulated pods. Shared events arrive at once."
+    table("Three replicas, in simulated time", ["Workload", *FLEETS, "2 points and 10%"], rows, note)
+
+
+def _verdict(one: Figures, three: Figures) -> str:
+    return verdict(three.hit_rate >= one.hit_rate - 0.02 and three.goodput >= 0.9 * one.goodput)
