@@ -39,6 +39,8 @@ class Snapshot(Struct, frozen=True, array_like=True):
     capacity: float
     prefill_slowness: float
     decode_slowness: float
+    like_the_pool: bool
+    """Whether that slowness is the whole pool's."""
 
 
 def take(engine: Engine, now: float) -> Snapshot:
@@ -67,7 +69,10 @@ def take(engine: Engine, now: float) -> Snapshot:
         if run.reply and run.reply.newer is copy and not copy.gone:
             kept = max(kept, run.reply.reach - run.reply.gone)
         held.append(Held(number, run.end_byte, run.end, run.measured, kept, now - copy.released_at))
-    return Snapshot(runs, held, engine.ledger.capacity, engine.slowness.prefill, engine.slowness.decode)
+    speed = engine.speed
+    return Snapshot(
+        runs, held, engine.ledger.capacity, speed.prefill, speed.decode, speed is not engine.slowness
+    )
 
 
 def merge(scheduler: Scheduler, engine: Engine, snapshot: Snapshot, now: float) -> None:
@@ -92,7 +97,8 @@ def merge(scheduler: Scheduler, engine: Engine, snapshot: Snapshot, now: float) 
 
 def calibrate(engine: Engine, snapshot: Snapshot) -> None:
     """Start from the size and speed that the snapshot's author had learned."""
-    engine.slowness.prefill, engine.slowness.decode = snapshot.prefill_slowness, snapshot.decode_slowness
+    for slowness in (engine.slowness, engine.speed) if snapshot.like_the_pool else (engine.slowness,):
+        slowness.prefill, slowness.decode = snapshot.prefill_slowness, snapshot.decode_slowness
     if engine.audit.sizer and snapshot.capacity != engine.ledger.capacity:
         engine.audit.sizer = Sizer(snapshot.capacity)
         engine.ledger.resize(snapshot.capacity)

@@ -7,7 +7,7 @@ from random import Random
 from bench.replays.lab import CLAUDE_CODE, CONVERSATION, MAX_TURNS, SYNTHETIC, TRACE_FILES
 from bench.replays.markdown import table, verdict
 from bench.replicas.fleet import replicas
-from scorer.events import Ticket
+from scorer.events import Outcome, Ticket
 from scorer.settings import Settings
 from sim.pod.launch import launch_pods
 from sim.replay.figures import Figures, figures_of
@@ -59,9 +59,14 @@ async def live() -> None:
 
 class _Replica(Production):
     def adopt(self, job: Job, theirs: Ticket) -> None:
+        if recalled := self._tickets.get(job):
+            self.scheduler.finish(recalled, theirs.placed_at, Outcome.REFUSED)
         ticket = Ticket(theirs.chain, theirs.model, theirs.stream, body_bytes=theirs.body_bytes)
         self._tickets[job] = ticket
-        self.scheduler.adopt(ticket, self._views[job.pod], theirs.placed_at)
+        engine = self._views[job.pod]
+        if theirs.engine and theirs.engine.last_overdue is theirs:
+            engine.last_overdue = ticket
+        self.scheduler.adopt(ticket, engine, theirs.placed_at)
 
 
 class _Fleet(Router):

@@ -38,6 +38,8 @@ class Placed(_Compact, frozen=True, tag=0):
     max_tokens: int | None
     body_bytes: int
     plain_usage: bool
+    overdue: bool
+    """It made its engine one of the few that queue overdue requests."""
 
 
 class FirstToken(_Compact, frozen=True, tag=1):

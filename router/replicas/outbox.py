@@ -11,9 +11,8 @@ from router.replicas.codebook import Codebook
 from router.replicas.events import Event, Finished, FirstToken, Placed, Running
 from scorer.events import Outcome, Ticket, Usage
 
-# Clients choose these, so they may be of any size.
+# Where pods do not list their models, a client's choice of name may be of any size.
 _LONGEST_MODEL: Final = 256
-_MOST_TOKENS: Final = 1 << 32
 
 
 class Outbox:
@@ -66,7 +65,8 @@ class Outbox:
             self._codebook.pack(ticket.chain) if ticket.chain else None,
             ticket.model and ticket.model[:_LONGEST_MODEL],
             ticket.stream,
-            ticket.max_tokens and min(max(ticket.max_tokens, 0), _MOST_TOKENS),
+            ticket.max_tokens,
             ticket.body_bytes,
             ticket.plain_usage,
+            ticket.engine.last_overdue is ticket,
         )

@@ -107,6 +107,8 @@ class Peers:
             ticket = tickets[placed.request] = Ticket(
                 chain, placed.model, placed.stream, placed.max_tokens, placed.body_bytes, placed.plain_usage
             )
+            if placed.overdue:
+                engine.last_overdue = ticket
             self._scheduler.adopt(ticket, engine, now)
         else:
             self._missed[placed.engine] = True

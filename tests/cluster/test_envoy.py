@@ -100,6 +100,28 @@ async def test_counts_return_to_zero_when_clients_hang_up():
         assert await router.metric("requests_total", outcome="client_left") == 7
 
 
+async def test_a_request_waits_past_envoys_message_timeout_and_may_leave_the_line():
+    async with gateway(1, HELD) as (router, url):
+        waiting = router.service.core.scheduler.waiting
+
+        def ask(tokens):
+            request = completion(words(tokens, tokens), stream=True)
+            return asyncio.ensure_future(router.http.post(url + "/v1/completions", json=request))
+
+        long = ask(60_000)
+        await until(lambda: router.pods[0].received)
+        patient, leaving = ask(2000), ask(2001)
+        await until(lambda: len(waiting) == 2)
+        leaving.cancel()
+        await until(lambda: len(waiting) == 1)
+        await asyncio.sleep(0.5)
+        router.pods[0].engines[0].time_scale = 0
+        for asked in (long, patient):
+            assert (await (await asked).read()).endswith(b"data: [DONE]\n\n")
+        assert len(router.pods[0].received) == 2
+        await idle(router)
+
+
 async def test_a_stream_is_not_buffered_and_can_be_left_midway():
     async with gateway(1, PodConfig()) as (router, url):
         request = completion(stream=True, max_tokens=100_000)

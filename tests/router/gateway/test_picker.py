@@ -20,6 +20,7 @@ from router.gateway.messages import (
 )
 from router.gateway.protocol import DESTINATION
 from scorer.errors import UserError
+from scorer.settings import Settings
 from sim.pod import PodConfig
 from tests.harness import INSTANT, rig, until, words
 from tests.valkey import free_port
@@ -177,6 +178,28 @@ async def test_a_gateway_that_only_asks_is_told_apart_from_a_client_that_left(mo
         await call.body()
         await until(lambda: not router.service.core.open)
         assert (await router.metric("pod_ledger_fill_ratio") > 0) == kept
+
+
+async def test_a_request_may_wait_its_turn_or_leave_the_line_or_be_shed():
+    async with picker(1, scheduler=Settings(max_waiting=2)) as (router, channel, _):
+        core = router.service.core
+        running, patient, leaving, _ = calls = [Call(channel) for _ in range(4)]
+        sizes = (60_000, 2000, 2000, 2000)
+        bodies = [{"model": "m", "prompt": words(size, n), "stream": True} for n, size in enumerate(sizes)]
+        asks = [call.ask(body=json.dumps(body).encode()) for call, body in zip(calls, bodies, strict=True)]
+        await asks[0]
+        waits = [asyncio.ensure_future(ask) for ask in asks[1:3]]
+        await until(lambda: len(core.scheduler.waiting) == 2)
+        assert (await asks[3]).immediate_response.status.code == 429
+        await leaving.stream.done_writing()
+        with pytest.raises(grpc.aio.AioRpcError):
+            await waits[1]
+        running.stream.cancel()
+        assert DESTINATION in set_headers(await waits[0])
+        patient.stream.cancel()
+        await until(lambda: not core.open)
+        assert await router.metric("pod_requests_total") == 2
+        assert (len(core.scheduler.waiting), core.buffered_bytes) == (0, 0)
 
 
 async def test_a_stream_never_ends_cleanly_without_a_destination():

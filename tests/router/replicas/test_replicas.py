@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import random
 import signal
 
@@ -50,7 +51,9 @@ def in_flight(router):
 
 
 def cached(router):
-    return sum(engine.ledger.idle for engine in engines(router))
+    """Blocks of prompts, since token counts are each replica's own estimates."""
+    copies = [copy for engine in engines(router) for _, copy in engine.ledger.victims(math.inf)]
+    return sum(len(copy.run.hashes) for copy in copies if copy.run)
 
 
 def hold(pods, time_scale=1e6):
@@ -61,7 +64,7 @@ def hold(pods, time_scale=1e6):
 async def agree(*routers):
     def close():
         amounts = [cached(router) for router in routers]
-        return max(amounts) - min(amounts) < 400 and not any(map(in_flight, routers))
+        return max(amounts) - min(amounts) < 25 and not any(map(in_flight, routers))
 
     await until(close)
 
@@ -185,7 +188,7 @@ async def test_routing_goes_on_without_redis_and_heals(replica, valkey, monkeypa
         valkey.process.send_signal(signal.SIGCONT)
     else:
         await valkey.call("CONFIG", "SET", "maxmemory", 0)
-    await until(lambda: min(cached(first), cached(second)) > 12 * 700)
+    await until(lambda: min(cached(first), cached(second)) > 12 * 40)
     for router in (first, second, await replica()):
         await agree(first, second, router)
         assert await all_remembered(router, conversations)
@@ -243,7 +246,7 @@ async def test_a_pod_that_was_discovered_late_is_filled_in(replica, valkey, pods
     first = await replica()
     slow = await stack.enter_async_context(router_for(pods[:1], redis=valkey.url, pool_name="pool"))
     conversations = await begin(first, range(8))
-    await until(lambda: cached(slow) == engines(first)[0].ledger.idle)
+    await until(lambda: engines(slow)[0].requests == engines(first)[0].requests)
     slow.service.core.pool.update(Endpoint(url) for url in first.service.core.pool.pods)
     await until(lambda: len(slow.service.core.pool.ready) == 4)
     monkeypatch.setattr(link, "CHECKPOINT_SECONDS", 0.5)
