@@ -17,6 +17,7 @@ from scorer.chain import Chain
 from scorer.events import Scrape
 from scorer.ledger import Ledger
 from scorer.sizing import Sizer
+from scorer.tree import Run
 from scorer.weights import Weights
 
 _MOST_UNCOUNTED: Final = 8192
@@ -33,6 +34,7 @@ class Claim:
     tokens: float
     predicted: int
     placed_at: float
+    leaf: Run | None
     steps: Sequence[tuple[float, float]] = ()
     oldest_at: float = math.inf
     """When the deepest run that it relies on was released."""
@@ -53,6 +55,8 @@ class _Batch:
     queries: float
     hits: float
     foreign: bool
+    certain: bool
+    """Whether no other claim could have been among its queries."""
     open: int = 0
 
 
@@ -89,12 +93,14 @@ class Audit:
         """The engine never ran the request, so its counters will not show it."""
         if claim.batch is None and claim in self._uncounted:
             self._uncounted.remove(claim)
-        claim.chain = None
+        claim.leaf = claim.chain = None
         self.close(claim, now)
 
     def close(self, claim: Claim, now: float) -> None:
         claim.closed = True
         claim.started_at = min(claim.started_at, now)
+        if claim.measured or not self._last:
+            claim.leaf = None
         if claim.reported is not None:
             self._settle([claim], claim.tokens, claim.reported)
         if batch := claim.batch:
@@ -125,7 +131,8 @@ class Audit:
             foreign = foreign or strangers > 0
             # Only requests that are still being prefilled can be looked up and lack a first token.
             self._strangers = min(0.0, max(strangers, -2.0))
-        batch = _Batch(claims, queries, scrape.hits - last.hits, foreign)
+        certain = not uncounted or abs(left) < uncounted[0].tokens / 4
+        batch = _Batch(claims, queries, scrape.hits - last.hits, foreign, certain)
         for claim in claims:
             if not claim.closed:
                 claim.batch = batch
@@ -135,6 +142,11 @@ class Audit:
         return None
 
     def _close_batch(self, batch: _Batch, now: float) -> None:
+        self._weigh_batch(batch, now)
+        for claim in batch.claims:
+            claim.leaf = claim.chain = None
+
+    def _weigh_batch(self, batch: _Batch, now: float) -> None:
         claims = batch.claims
         measured = sum(claim.tokens for claim in claims if claim.measured)
         estimated = sum(claim.tokens for claim in claims if not claim.measured)
@@ -149,19 +161,30 @@ class Audit:
         if not silent or any(claim.chain is None for claim in silent):
             return
         scale = 1 + surplus / estimated if estimated else 1.0
-        if estimated and 1 / 4 < scale < 4:
-            for claim in silent:
-                if claim.chain and not claim.measured:
-                    self._weights.learn(claim.model, claim.chain, claim.tokens * scale)
-        if abs(surplus) <= 2 * _ESTIMATE_ERROR * estimated:
-            for claim in silent:
-                claim.doubt += 0 if claim.measured else _ESTIMATE_ERROR * claim.predicted
-            self._settle(
-                silent, batch.queries - sum(c.tokens for c in claims if c.reported is not None), hits
-            )
+        guessed = [claim for claim in silent if not claim.measured]
+        for claim in guessed if 1 / 4 < scale < 4 else ():
+            if claim.chain:
+                self._weights.learn(claim.model, claim.chain, claim.tokens * scale)
+        if abs(surplus) > _ESTIMATE_ERROR * estimated * (4 if batch.certain else 2):
+            return
+        # A prompt's new part is what was guessed; the rest has mostly been through this before.
+        unknown = [claim.tokens - 0.8 * claim.predicted for claim in guessed]
+        for claim, share in zip(guessed, unknown, strict=True):
+            tokens = max(1.0, claim.tokens + surplus * share / (sum(unknown) or 1))
+            if batch.certain and claim.leaf and claim.chain and claim.leaf.end_byte == claim.chain.size:
+                claim.leaf.measure(tokens, released_on=self._ledger)
+            claim.doubt += _ESTIMATE_ERROR * claim.predicted * (1 if len(guessed) == 1 else 2)
+        tokens = batch.queries - sum(claim.tokens for claim in claims if claim.reported is not None)
+        self._settle(silent, tokens, hits, scale if guessed else 1.0)
 
-    def _settle(self, claims: list[Claim], tokens: float, hits: float) -> None:
+    def _settle(self, claims: list[Claim], tokens: float, hits: float, scale: float = 1.0) -> None:
+        """`scale` is the engine's tokens for each of ours, where ours are estimates."""
         predicted = sum(claim.predicted for claim in claims)
+        # Either the whole prompt was misjudged or only its new part: the prediction is what lies between.
+        low, high = sorted((predicted, predicted * scale))
+        judged = min(max(hits, low), high)
+        hits_in_ours = hits * predicted / judged if judged else hits
+        predicted = round(judged)
         totals, ledger = self.totals, self._ledger
         totals.prompt += tokens
         totals.predicted += predicted
@@ -173,7 +196,7 @@ class Audit:
             return
         wiped_by = (self.sizer or self._wipe_watch).weigh(
             steps,
-            hits,
+            hits_in_ours,
             tolerance=ledger.block_tokens * len(claims) ** 0.5 + sum(claim.doubt for claim in claims),
             requests=sum(claim.predicted > 0 for claim in claims),
             placed_at=claims[0].placed_at,

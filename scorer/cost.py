@@ -63,6 +63,8 @@ class Cost(Struct, frozen=True, gc=False):
     decode: float
     eviction: float
     affinity: float
+    requests: float
+    """How many the engine has."""
     work: float
     """Seconds of prefill, counted once."""
     starts_in: float
@@ -146,7 +148,8 @@ class Pricer:
             if engine.foreign:
                 engine.forget_stale_load(now)
                 step += _FOREIGN_WEIGHT * engine.foreign * own_step * speed.decode
-            decode = _DECODE_STEPS * (step + (engine.in_flight + engine.foreign) * own_step * speed.decode)
+            others = engine.in_flight + engine.foreign
+            decode = _DECODE_STEPS * (step + others * own_step * speed.decode)
             if matched < common:
                 prefill, new_tokens = _PREFILL_WEIGHT * uncommon_work * speed.prefill, tokens - common
             else:
@@ -161,7 +164,18 @@ class Pricer:
             total = queue + prefill + decode + eviction + affinity
             costs.append(
                 Cost(
-                    total, engine, matched, queue, prefill, decode, eviction, affinity, work, starts_in, hold
+                    total,
+                    engine,
+                    matched,
+                    queue,
+                    prefill,
+                    decode,
+                    eviction,
+                    affinity,
+                    others,
+                    work,
+                    starts_in,
+                    hold,
                 )
             )
         return costs

@@ -13,6 +13,7 @@ from xxhash import xxh3_64_intdigest
 
 from scorer.audit import Audit, Claim
 from scorer.events import Outcome, Scrape, Ticket, Usage
+from scorer.gauge import Gauge
 from scorer.ledger import Ledger
 from scorer.load import Load
 from scorer.settings import Settings
@@ -29,6 +30,8 @@ UNKNOWN_CACHE_TOKENS: Final = 262_144
 UNKNOWN_BLOCK_TOKENS: Final = 16
 SCRAPE_STALE_SECONDS: Final = 10.0
 _POSITION_ERROR: Final = 0.02
+_MOST_GUESSED_SHARE: Final = 0.3
+_GAUGE_NOISE: Final = 1.4
 
 
 class Engine(Load):
@@ -58,6 +61,8 @@ class Engine(Load):
         self.last_cost: Cost | None = None
 
         self._settings = settings
+        self._advertised: int | None = None
+        self._gauge = Gauge()
         self._ended = 0
         """Requests ended since the last scrape, which the next may still show."""
         if settings.ledger_tokens is None or settings.ledger_adapts:
@@ -80,13 +85,11 @@ class Engine(Load):
         self.caching = scrape.caching
         if scrape.block_tokens:
             self.ledger.block_tokens = scrape.block_tokens
-        if scrape.cache_tokens and scrape.cache_tokens != self.room:
-            self.room = scrape.cache_tokens
-            if self._settings.ledger_tokens is None:
-                self.audit.sizer = Sizer(self.room)
-                self.ledger.resize(self.room)
+        self._size_up(scrape, now)
         if scrape.running is not None:
             self.foreign = max(0.0, scrape.running + (scrape.waiting or 0) - self.in_flight - self._ended)
+        if not self.active:
+            self._doubt_speed()
         self._ended = 0
         self.catch_up(now)
         self.audit.count(scrape, now)
@@ -105,7 +108,7 @@ class Engine(Load):
         ticket.engine, ticket.placed_at = self, now
         ticket.predicted_tokens = predicted = self.cached_tokens(matched, tokens)
         chain = ticket.chain if ticket.plain_usage else None
-        claim = ticket.claim = Claim(ticket.model, chain, tokens, predicted, now)
+        claim = ticket.claim = Claim(ticket.model, chain, tokens, predicted, now, ticket.leaf)
         for run in path:
             if copy := run.copies.get(ledger):
                 claim.steps, claim.doubt = ledger.depths(path), run.doubt + _POSITION_ERROR * matched
@@ -149,6 +152,24 @@ class Engine(Load):
             claim.tokens, claim.measured = usage.prompt_tokens, True
             claim.reported = usage.cached_tokens if claim.chain else None
         return self.audit.close(claim, now)
+
+    def _size_up(self, scrape: Scrape, now: float) -> None:
+        ledger, audit = self.ledger, self.audit
+        if scrape.cache_tokens and scrape.cache_tokens != self._advertised:
+            self.room = self._advertised = scrape.cache_tokens
+            self._gauge = Gauge()
+            if self._settings.ledger_tokens is None:
+                audit.sizer = Sizer(self.room)
+        # Outputs are guessed, and a prompt that is being prefilled is only partly in memory.
+        known = not self.prefilling and ledger.pinned < (1 + _MOST_GUESSED_SHARE) * self._context_tokens
+        pinned = (ledger.pinned + self._context_tokens) / 2 if known else 0.0
+        if gauged := self._gauge.read(scrape, self.in_flight, pinned, now):
+            advertised = self._advertised or math.inf
+            self.room = advertised if 1 / _GAUGE_NOISE < gauged / advertised < _GAUGE_NOISE else gauged
+            if audit.sizer:
+                audit.sizer.expect(self.room)
+        if audit.sizer and audit.sizer.size != ledger.capacity:
+            ledger.resize(audit.sizer.size)
 
 
 def _restarted(last: Scrape, scrape: Scrape) -> bool:

@@ -23,7 +23,18 @@ _MIN_COPIES: Final = 1024
 class Copy:
     """One run on one engine, or, without a run, tokens that no prompt is known to match."""
 
-    __slots__ = ("gone", "ledger", "newer", "older", "pins", "reach", "released_at", "run", "size")
+    __slots__ = (
+        "gone",
+        "ledger",
+        "newer",
+        "older",
+        "pinned_after",
+        "pins",
+        "reach",
+        "released_at",
+        "run",
+        "size",
+    )
 
     def __init__(self, ledger: Ledger, run: Run | None, size: float, reach: float) -> None:
         self.ledger = ledger
@@ -34,6 +45,8 @@ class Copy:
         self.gone = 0.0
         """Tokens evicted from its tail."""
         self.pins = 0
+        self.pinned_after = 0.0
+        """The ledger's intake when a request last pinned it."""
         self.released_at = 0.0
         self.older = self.newer = self
 
@@ -45,6 +58,8 @@ class Ledger:
         self.pinned = 0.0
         self.idle = 0.0
         """Tokens cached and not pinned."""
+        self.intake = 0.0
+        """All the tokens that were ever pinned."""
         self._queued = 0.0
         """Tokens in the queue, ghosts included."""
         self._copies = 0
@@ -69,15 +84,17 @@ class Ledger:
                 copy = run.copies[self] = Copy(self, run, 0.0, 0.0)
             elif copy.pins:
                 copy.pins += 1
+                copy.pinned_after = self.intake
                 continue
             else:
                 if copy.gone:
                     copy.reach = min(run.end, copy.reach) - copy.gone if copy.gone < copy.size else 0.0
                 self._unlink(copy)
-            copy.pins = 1
+            copy.pins, copy.pinned_after = 1, self.intake
             copy.size = max(0.0, run.end - run.parent.end)
             pinned += copy.size
         self.pinned += pinned
+        self.intake += pinned
         self._leases += 1
         self._settle()
 
@@ -167,7 +184,7 @@ class Ledger:
         head = upper.copies[self] = Copy(
             self, upper, size, copy.reach if copy.reach < upper.end else math.inf
         )
-        head.pins, head.released_at = copy.pins, copy.released_at
+        head.pins, head.pinned_after, head.released_at = copy.pins, copy.pinned_after, copy.released_at
         copy.size -= size
         if copy.pins:
             return
@@ -260,6 +277,9 @@ def matches(path: list[Run]) -> tuple[dict[Ledger, float], dict[Ledger, float]]:
         end, doubt = run.end, run.doubt
         for ledger, copy in run.copies.items():
             if copy.pins and ledger not in pinned:
+                # More is pinned than fits, so requests are queued, and the later ones will push this out.
+                if min(ledger.pinned, ledger.intake - copy.pinned_after) > 1.5 * ledger.capacity:
+                    continue
                 pinned[ledger] = end
             if ledger in held:
                 continue

@@ -81,7 +81,7 @@ class Load:
     def _take_on(self, ticket: Ticket, now: float) -> None:
         self.catch_up(now)
         self._count(ticket, 1)
-        ticket.work_mark, ticket.step_mark = self._work_done, self.step_work
+        ticket.work_mark, ticket.step_mark = self._progress(now), self.step_work
         idle = not self.prefilling
         self.prefilling[ticket] = None
         self._queued_work += ticket.prefill_work
@@ -99,7 +99,7 @@ class Load:
         if output and not ticket.crowded:
             self._learn(
                 now - (ticket.first_token_at if ticket.first_token_at <= now else ticket.placed_at),
-                self._work_done - ticket.work_mark,
+                max(0.0, self._progress(now) - ticket.work_mark),
                 output * (ticket.step_mark + self.step_work) / 2,
             )
         self._count(ticket, -1)
@@ -114,6 +114,13 @@ class Load:
         self.step_work = STEP_SECONDS + running * (
             TOKEN_SECONDS * self.in_flight + CONTEXT_SECONDS * self._read_tokens
         )
+
+    def _progress(self, now: float) -> float:
+        """All the prefill work done so far, the part done of the current prompt included."""
+        if not self.prefilling:
+            return self._work_done
+        head = next(iter(self.prefilling))
+        return self._work_done + min(head.prefill_work, (now - self._head_began_at) / self._pace())
 
     def _pace(self) -> float:
         """Seconds for a reference second of prefill, with the steps that carry it."""
@@ -142,6 +149,12 @@ class Load:
         while run and not run.computed:
             run.computed = True
             run = run.parent
+
+    def _doubt_speed(self) -> None:
+        """An engine that is passed over for being slow must be tried again some time."""
+        self.slowness.fade()
+        if not self.slowness.differs_from(self._pool):
+            self.speed = self._pool
 
     def _learn(self, seconds: float, prefill: float, decode: float) -> None:
         self.slowness.learn(seconds, prefill, decode)

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 from typing import Final
 
-from scorer.cost import Cost, choose
+from scorer.cost import Cost, cheapest
 from scorer.engine import Engine
 from scorer.events import Ticket
 from scorer.speed import CONTEXT_SECONDS
@@ -24,6 +24,8 @@ _DECODE_OVERHEAD: Final = 1.4
 _WORTH_RECALLING_SECONDS: Final = 5.0
 # A scrape is a moment old, so the first few requests that it shows waiting may have started since.
 _MAY_HAVE_STARTED: Final = 2
+_QUEUES_TRIED: Final = 2
+_TICKETS_TRIED: Final = 2
 
 
 def service_seconds(cost: Cost, tokens: float, output: float) -> float:
@@ -80,18 +82,19 @@ class Recaller:
         }
         if not self.queues or not any(engine.opens_at <= now for engine in engines):
             return None
-        longest = max(self.queues, key=lambda engine: engine.prefill_ends_at)
-        for ticket in islice(_unstarted(longest), 2):
-            if costs := [cost for cost in self._price(ticket, now) if cost.engine is not longest]:
-                best = choose(costs)
-                if not best.starts_in:
-                    return ticket, best.engine
-                self.wake_at = min(self.wake_at, now + best.starts_in + 1e-6)
+        for queue in sorted(self.queues, key=lambda engine: -engine.prefill_ends_at)[:_QUEUES_TRIED]:
+            for ticket, ahead in islice(_unstarted(queue), _TICKETS_TRIED):
+                costs = [cost for cost in self._price(ticket, now) if cost.engine is not queue]
+                sooner = [cost for cost in costs if cost.work + cost.starts_in < ahead + ticket.prefill_work]
+                if ready := [cost for cost in sooner if not cost.starts_in]:
+                    return ticket, cheapest(ready).engine
+                self.wake_at = min([self.wake_at, *(now + cost.starts_in + 1e-6 for cost in sooner)])
         return None
 
 
-def _unstarted(engine: Engine) -> Iterator[Ticket]:
-    """Oldest first, the requests that both the model and the engine's own gauge show far from starting."""
+def _unstarted(engine: Engine) -> Iterator[tuple[Ticket, float]]:
+    """Oldest first, the requests that both the model and the engine's own gauge show far from starting,
+    each with the seconds of prefill ahead of it."""
     scrape = engine.scrape
     if scrape is None or scrape.waiting is None:
         return
@@ -100,5 +103,5 @@ def _unstarted(engine: Engine) -> Iterator[Ticket]:
     ahead = 0.0
     for position, ticket in enumerate(sent):
         if ticket.movable and position >= safe_from and ahead > _WORTH_RECALLING_SECONDS:
-            yield ticket
+            yield ticket, ahead
         ahead += ticket.prefill_work * engine.speed.prefill

@@ -19,16 +19,16 @@ _START: Final = _OCTAVES * _STEPS_PER_OCTAVE
 # Old votes fade slowly while the size explains what is seen, and fast while it does not.
 _MEMORY: Final = 0.99
 _MEMORY_WHEN_WRONG: Final = 0.85
-_VOTES_TO_LEAVE_START: Final = 1.5
+_VOTES_AGAINST_EXPECTED: Final = 1.5
+_SAME_SIZE: Final = 1.05
 _STRIKES_FOR_A_WIPE: Final = 3
 
 
 class Sizer:
     def __init__(self, start: float) -> None:
-        self.start = start
         self._sizes = _SCALES * start
         self._votes = np.zeros_like(_SCALES)
-        self._choice = _START
+        self._choice = self._expected = _START
         self._proven = 0.0
         self._strikes = 0
         self._first_strike_at = math.inf
@@ -36,6 +36,12 @@ class Sizer:
     @property
     def size(self) -> float:
         return float(self._sizes[self._choice])
+
+    def expect(self, size: float) -> None:
+        """Take this size unless hits contradict it."""
+        if not 1 / _SAME_SIZE < size / self._sizes[self._expected] < _SAME_SIZE:
+            self._expected = int(np.abs(np.log(self._sizes / size)).argmin())
+            self._choose()
 
     def weigh(
         self,
@@ -76,12 +82,16 @@ class Sizer:
         votes = self._votes
         votes *= _MEMORY_WHEN_WRONG if against[self._choice] > 0.5 else _MEMORY
         votes += against
+        self._choose()
+
+    def _choose(self) -> None:
+        votes = self._votes
         least = votes.min()
         best = np.flatnonzero(votes <= least + 0.25)
         low, high = int(best[0]), int(best[-1])
         self._proven = float(self._sizes[low]) if low else 0.0
-        if votes[_START] <= least + _VOTES_TO_LEAVE_START:
-            self._choice = _START
+        if votes[self._expected] <= least + _VOTES_AGAINST_EXPECTED:
+            self._choice = self._expected
         elif high == len(votes) - 1:
             self._choice = low
         elif low == 0:

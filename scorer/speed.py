@@ -44,6 +44,11 @@ class Slowness:
             and 1 / _NOISE < self.decode / usual.decode < _NOISE
         )
 
+    def fade(self) -> None:
+        self.observed_seconds = _MEMORY * min(self.observed_seconds, 10 * _CONVINCING_SECONDS)
+        self._prefill_seen = max(_GUESS_SECONDS, _MEMORY * self._prefill_seen)
+        self._decode_seen = max(_GUESS_SECONDS, _MEMORY * self._decode_seen)
+
     def learn(self, seconds: float, prefill: float, decode: float) -> None:
         """`seconds` went on this much reference work. Each factor takes its share of the surprise."""
         expected = prefill * self.prefill + decode * self.decode

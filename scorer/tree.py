@@ -90,8 +90,10 @@ class Run:
         for copy in self.copies.values():
             copy.reach += shift if copy.reach else 0.0
 
-    def measure(self, tokens: float) -> None:
+    def measure(self, tokens: float, released_on: Ledger | None = None) -> None:
         """Move this run's end to a known count, and the estimated ends above it in proportion."""
+        if released_on and (copy := self.copies.get(released_on)) and copy.reach:
+            copy.reach += tokens - self.end
         runs, base = [self], self.parent
         while base.hashes and (not base.measured or base.end > tokens):
             runs.append(base)
