@@ -11,7 +11,7 @@ from bench.rig.load import CHAT, Load, body, turns
 from bench.rig.pods import instant_pods
 from bench.rig.process import leave_last_core
 from bench.rig.routers import OURS, pinned_router
-from router.service import raise_file_limit
+from router.process import raise_file_limit
 
 ROUTERS = (OURS, "smg", "vllm-router")
 STREAMS = {"connections": 300, "streams": True}

@@ -18,10 +18,14 @@ from router.pod import Pod
 from router.upstream import BrokenReply, Link
 from router.watchdog import Watch
 from router.wire import header_lines
+from scorer.engine import Engine
+from scorer.prompt import Api
 
 _RETRIED_STATUSES: Final = frozenset({429, 500, 502, 503, 504})
 _WHOLE_REPLY_BYTES: Final = MIB
 """A reply that says it is shorter than this, or an error, is held until it is complete."""
+# A Responses stream sends its first events before the prefill.
+_MOVABLE: Final = frozenset({Api.CHAT, Api.COMPLETIONS, Api.MESSAGES})
 _RESET_ON_CLOSE: Final = struct.pack("ii", 1, 0)
 
 
@@ -56,15 +60,19 @@ class Attempt:
         "_link",
         "_protocol",
         "_request",
+        "_ticket",
         "_waiter",
         "_watch",
         "head",
+        "recalled",
         "response",
     )
 
     def __init__(self, request: web.BaseRequest, exchange: Exchange, link: Link, watch: Watch) -> None:
         self.head: RawResponseMessage | None = None
         self.response = _KEEP
+        self.recalled = False
+        self._ticket = exchange.tickets[-1]
         self._request, self._exchange, self._link, self._watch = request, exchange, link, watch
         self._protocol = request.protocol
         self._client: Any = request.transport
@@ -74,7 +82,7 @@ class Attempt:
         self._waiter: asyncio.Future[None] | None = None
 
     async def run(self, pod: Pod, message: RawRequestMessage) -> bool:
-        """True if the client has the reply. False for an error, held back in case a retry does better."""
+        """True if the client has the reply. False after a recall, or an error that was held back."""
         exchange, link = self._exchange, self._link
         loop = asyncio.get_running_loop()
         head = b"%b %b%b HTTP/1.1\r\nHost: %b\r\nContent-Length: %d\r\n%b\r\n\r\n" % (
@@ -87,6 +95,8 @@ class Attempt:
         )
         try:
             link.send(head, exchange.body, self)
+            if len(exchange.tickets) == 1 and exchange.route.api in _MOVABLE:
+                exchange.core.dispatcher.allow_recall(self._ticket, self._recall)
             while not self._ended:
                 self._waiter = loop.create_future()
                 await self._waiter
@@ -99,6 +109,7 @@ class Attempt:
                 raise BrokenReply
         finally:
             link.abandon(self)
+            self._stay()
         return exchange.relaying
 
     def write_held(self) -> None:
@@ -107,6 +118,8 @@ class Attempt:
 
     def on_head(self, head: RawResponseMessage) -> None:
         self.head = head
+        if head.code >= 300:
+            self._stay()
         self._length = length = head.headers.get("Content-Length")
         short = length is not None and length.isdecimal() and int(length) < _WHOLE_REPLY_BYTES
         self._holding = short or head.code in _RETRIED_STATUSES
@@ -115,6 +128,8 @@ class Attempt:
     def on_body(self, chunk: bytes, last: bool) -> None:
         exchange = self._exchange
         self._watch.progress += 1
+        if self._ticket.movable:
+            self._stay()
         exchange.feed(chunk)
         if last:
             self._end(chunk)
@@ -131,6 +146,7 @@ class Attempt:
             self._wake()
 
     def on_break(self) -> None:
+        self._stay()
         self._broken = self._ended = True
         self._wake()
 
@@ -143,6 +159,18 @@ class Attempt:
                 socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE
             )
         self._client.abort()
+
+    def _stay(self) -> None:
+        if self._ticket.movable:
+            self._exchange.core.dispatcher.forbid_recall(self._ticket)
+
+    def _recall(self, engine: Engine) -> None:
+        """The request is still queued in its pod, and another can start it now."""
+        self._stay()
+        self._link.abandon(self)
+        self._exchange.moved(engine)
+        self.recalled = self._ended = True
+        self._wake()
 
     def _end(self, chunk: bytes) -> None:
         exchange, reply = self._exchange, self._exchange.reply

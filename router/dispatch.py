@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+from collections.abc import Callable
 from time import monotonic
 from typing import Protocol
 
@@ -23,6 +24,8 @@ class Dispatcher:
         self.scheduler = scheduler
         self.listeners: list[Listener] = []
         self._waiters: dict[Ticket, asyncio.Future[None]] = {}
+        self._movers: dict[Ticket, Callable[[Engine], None]] = {}
+        self._waking = False
         self._timer: asyncio.TimerHandle | None = None
         self._timer_at = math.inf
 
@@ -48,6 +51,15 @@ class Dispatcher:
         if ticket.engine is None:
             raise NoEngine
 
+    def allow_recall(self, ticket: Ticket, move: Callable[[Engine], None]) -> None:
+        """`move` must `forbid_recall`, finish the ticket and adopt a new one, all before it returns."""
+        ticket.movable = True
+        self._movers[ticket] = move
+
+    def forbid_recall(self, ticket: Ticket) -> None:
+        ticket.movable = False
+        del self._movers[ticket]
+
     def first_token(self, ticket: Ticket) -> None:
         self.scheduler.first_token(ticket, monotonic())
         for listener in self.listeners:
@@ -67,7 +79,7 @@ class Dispatcher:
 
     def wake(self) -> None:
         """Let go whatever can stop waiting. Call it after any change to the engines."""
-        if not self._waiters:
+        if self.scheduler.settled or self._waking:
             return
         now = monotonic()
         for ticket in self.scheduler.due(now):
@@ -76,6 +88,13 @@ class Dispatcher:
             waiter = self._waiters[ticket]
             if not waiter.done():
                 waiter.set_result(None)
+        # A move finishes one ticket and adopts another, and nothing may be placed between the two.
+        self._waking = True
+        try:
+            while move := self.scheduler.recall(now):
+                self._movers[move[0]](move[1])
+        finally:
+            self._waking = False
         if self.scheduler.wake_at < self._timer_at:
             if self._timer:
                 self._timer.cancel()

@@ -6,6 +6,7 @@
 what the request holds.
 """
 
+import io
 import math
 import os
 import re
@@ -26,6 +27,8 @@ from scorer.events import LineFull, NoEngine, Outcome, Ticket, Usage
 from scorer.prompt import Api, Prompt, read_prompt
 
 _PLAIN_ID: Final = re.compile(r"[\w.:-]{1,128}", re.ASCII)
+_SPILL_BYTES: Final = 2 * MIB
+_SPILL_CHUNKS: Final = 64
 _NO_PROMPT: Final = Prompt()
 _NO_USAGE: Final = Usage()
 _NO_ROUTE: Final = Route(Api.OTHER)
@@ -53,6 +56,7 @@ class Exchange:
         """How it ended, unless a front knows better by the time it closes."""
         self.decision_seconds = 0.0
         self._chunks: list[bytes] = []
+        self._spilled: io.BytesIO | None = None
         self._held_bytes = 0
         self.added_headers = {"X-Request-Id": self.id}
         core.open.add(self)
@@ -60,25 +64,29 @@ class Exchange:
             greeter(self, headers)
 
     def expect(self, size: int) -> None:
-        limit = self.core.config.max_body_bytes
-        if size > limit:
+        """Refuse a body of this size, if there is no room for what has yet to come of it."""
+        core = self.core
+        if size > (limit := core.config.max_body_bytes):
             message = f"The request body is over the router's limit of {limit / MIB:g} MiB (--max-body-mib)."
             raise Refusal(413, "too_large", message)
-
-    def receive(self, chunk: bytes) -> None:
-        core = self.core
-        self._chunks.append(chunk)
-        self._held_bytes += len(chunk)
-        core.buffered_bytes += len(chunk)
-        self.expect(self._held_bytes)
-        if core.buffered_bytes > core.config.max_buffered_bytes:
+        if core.buffered_bytes + size - self._held_bytes > core.config.max_buffered_bytes:
             message = "The router is holding as many request bytes as it may (--max-buffered-mib)."
             raise Refusal(429, "buffer_full", message, _RETRY_SOON)
+
+    def receive(self, chunk: bytes) -> None:
+        self.expect(self._held_bytes + len(chunk))
+        self._held_bytes += len(chunk)
+        self.core.buffered_bytes += len(chunk)
+        self._chunks.append(chunk)
+        if self._held_bytes > _SPILL_BYTES or len(self._chunks) > _SPILL_CHUNKS:
+            self._spill()
 
     def read(self, route: Route) -> None:
         """The body is complete."""
         began = perf_counter()
-        self.route, self.body = route, b"".join(self._chunks)
+        self.route = route
+        self.body = self._spill().getvalue() if self._spilled else b"".join(self._chunks)
+        self._spilled = None
         self._chunks.clear()
         if route.response_id:
             self.prompt = Prompt(previous_response_id=route.response_id)
@@ -107,8 +115,9 @@ class Exchange:
             raise Refusal(503, "no_pod", "No pod is ready for this request.", _RETRY_SOON) from None
 
     def moved(self, engine: Engine) -> None:
-        """A gateway sent the request to another engine than the one chosen."""
+        """The request goes to another engine than the one chosen, by a gateway's doing or by a recall."""
         self.release(refused=True)
+        self.status, self.reply = 0, None
         self.tickets.append(self._ticket(None, ()))
         self.core.dispatcher.adopt(self.tickets[-1], engine)
         self.pod = self.core.pool.owners[engine]
@@ -148,7 +157,7 @@ class Exchange:
     def committed(self) -> None:
         """There will be no retry, so the body can go."""
         self.core.buffered_bytes -= self._held_bytes
-        self._held_bytes, self.body = 0, b""
+        self._held_bytes, self.body, self._spilled = 0, b"", None
         self._chunks.clear()
 
     def feed(self, chunk: bytes) -> None:
@@ -197,6 +206,13 @@ class Exchange:
         self.release(refused=self.status >= 300)
         for observer in self.core.observers:
             observer(self)
+
+    def _spill(self) -> io.BytesIO:
+        """A large body grows in one buffer, so that it is never in memory twice."""
+        spilled = self._spilled = self._spilled or io.BytesIO()
+        spilled.writelines(self._chunks)
+        self._chunks.clear()
+        return spilled
 
     def _judge(self, pod: Pod, status: int) -> None:
         self.status = status

@@ -24,7 +24,7 @@ OUTCOMES: Final = (
     *("ok", "rejected", "pod_error", "timeout", "client_left"),
     *("no_pod", "unknown_model", "unknown_route", "too_large", "buffer_full", "line_full", "quarantined"),
 )
-_SCORE_PARTS: Final = ("queue", "prefill", "decode", "eviction")
+_SCORE_PARTS: Final = ("queue", "prefill", "decode", "eviction", "affinity")
 _LATENCIES: Final = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 45, 90, 180, 600)
 _MOMENTS: Final = (5e-5, 1e-4, 2.5e-4, 5e-4, 1e-3, 2.5e-3, 0.01, 0.025, 0.1, 0.25, 1, 5)
 
@@ -87,7 +87,7 @@ class Metrics(Collector):
         self._core = core
         self.registry = CollectorRegistry()
         self.outcomes = Counter(dict.fromkeys(OUTCOMES, 0))
-        self._retries = self._unreadable = 0
+        self.recalls = self._retries = self._unreadable = 0
         self._first_token = self._histogram(
             "time_to_first_token_seconds",
             "From arrival to a stream's first token, waiting included.",
@@ -129,11 +129,13 @@ class Metrics(Collector):
             requests.add_metric([outcome], count)
         yield requests
         yield single("retries_total", "Attempts after a request's first.", self._retries)
+        yield single("recalls_total", "Requests moved from a pod's queue to an idle pod.", self.recalls)
         yield single("unreadable_requests_total", "Bodies routed by load alone.", self._unreadable)
         yield single("requests_in_flight", "Requests open in the router, waiting or not.", len(core.open))
         yield single(
             "waiting_requests", "Requests in the router's waiting line.", len(core.scheduler.waiting)
         )
+        yield single("waiting_bytes", "The bodies of waiting requests.", core.scheduler.waiting.held_bytes)
         yield single("buffered_bytes", "Request bodies held in memory.", core.buffered_bytes)
         yield single("ready_pods", "Pods that are ready for requests.", len(core.pool.ready))
 

@@ -112,6 +112,10 @@ class Proxy:
                 return response
             except _Retry as retry:
                 last_word, reached, stale = retry.last_word, retry.reached, retry.stale
+            if isinstance(last_word, Attempt) and last_word.recalled and exchange.pod:
+                self._core.metrics.recalls += 1
+                pod, retries = exchange.pod, retries + 1
+                continue
             exchange.release(refused=True)
             if reached and exchange.status not in (404, 429, 503):
                 await self._core.pool.recheck(pod)

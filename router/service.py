@@ -2,10 +2,8 @@
 
 import asyncio
 import contextlib
-import gc
 import importlib
 import os
-import resource
 import signal
 import socket
 from collections.abc import AsyncIterator, Coroutine
@@ -21,6 +19,7 @@ from router.core import Core
 from router.exchange import Exchange
 from router.logs import log
 from router.pool import Endpoint
+from router.process import calm_collector, keep_freed_memory, raise_file_limit
 from router.proxy import Proxy
 from router.watchdog import Watchdog
 from scorer.errors import UserError
@@ -139,27 +138,22 @@ def _log_request(exchange: Exchange) -> None:
         pod=ticket and ticket.engine and ticket.engine.name,
         attempts=len(exchange.tickets),
         seconds=round(monotonic() - exchange.arrived_at, 4),
+        decision_seconds=round(exchange.decision_seconds, 6),
         prompt_tokens=exchange.usage.prompt_tokens,
         predicted_tokens=ticket and ticket.predicted_tokens,
         cached_tokens=exchange.usage.cached_tokens,
     )
 
 
-def raise_file_limit() -> None:
-    """Each open request takes two descriptors, and the usual soft limit is 1,024."""
-    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    with contextlib.suppress(ValueError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-
-
 async def serve(config: Config) -> None:
     """Run until SIGTERM or SIGINT. A second signal cuts the drain short."""
     raise_file_limit()
+    keep_freed_memory()
     signals: asyncio.Queue[int] = asyncio.Queue()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
     async with Service(config).running() as service:
-        gc.freeze()
+        calm_collector()
         delay = config.drain_delay if await signals.get() == signal.SIGTERM else 0.0
         ends = [asyncio.ensure_future(service.drain(delay)), asyncio.ensure_future(signals.get())]
         await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)

@@ -131,7 +131,7 @@ def read_prompt(api: Api, body: bytes) -> Prompt:
         if api is Api.COMPLETIONS:
             return _from_completion(_read_completion(body))
         return _from_conversation(_read_conversation(body), anthropic=api is Api.MESSAGES)
-    except (ValueError, TypeError, AttributeError, OverflowError, RecursionError):
+    except (ValueError, TypeError, AttributeError, OverflowError, RecursionError, MemoryError):
         named = _MODEL_FIELD.search(body)
         return Prompt(named[1].decode() if named else None, readable=False)
 
@@ -195,14 +195,13 @@ def _from_conversation(request: _Conversation, anthropic: bool) -> Prompt:
         pieces.append(_json(request.documents).decode())
     page.add(turns, anthropic)
 
-    kind = WITH_MEDIA if page.media else None
-    if not page.reply_start:
-        return _prompt(request, "".join(pieces).encode(), kind, True)
-    # Encoded piece by piece, since the reply's place is needed in bytes.
-    before = "".join(pieces[: page.reply_start]).encode()
-    reply = "".join(pieces[page.reply_start : page.reply_end]).encode()
-    text = b"".join((before, reply, "".join(pieces[page.reply_end :]).encode()))
-    return _prompt(request, text, kind, True, (len(before), len(before) + len(reply)))
+    # Piece by piece: joined first, one emoji would widen the whole text to four bytes a character.
+    encoded = list(map(str.encode, pieces))
+    text, reply = b"".join(encoded), None
+    if page.reply_start:
+        end = len(text) - sum(map(len, encoded[page.reply_end :]))
+        reply = (end - sum(map(len, encoded[page.reply_start : page.reply_end])), end)
+    return _prompt(request, text, WITH_MEDIA if page.media else None, True, reply)
 
 
 def _effort(request: _Conversation) -> object:

@@ -15,7 +15,7 @@ from sim.pod import Pod, PodConfig
 
 INSTANT = PodConfig(time_scale=0)
 ZERO_WHEN_IDLE = (
-    *("requests_in_flight", "waiting_requests", "buffered_bytes"),
+    *("requests_in_flight", "waiting_requests", "waiting_bytes", "buffered_bytes"),
     *("pod_requests_in_flight", "pod_ledger_pinned_tokens"),
 )
 

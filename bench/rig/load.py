@@ -44,9 +44,11 @@ def escaped_body(**fields):
     return json.dumps({"model": "m", "max_tokens": 16} | fields).encode()
 
 
-def session():
+def session(keepalive=15):
     return aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(limit=0), headers=HEADERS, timeout=aiohttp.ClientTimeout(total=None)
+        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=keepalive),
+        headers=HEADERS,
+        timeout=aiohttp.ClientTimeout(total=None),
     )
 
 
@@ -99,3 +101,28 @@ class Load:
                     async for chunk in response.content.iter_any():
                         self.count += len(chunk) / len(EVENT) if self._streams else 0
                     self.count += not self._streams
+
+
+async def slowest_health(admin_url, seconds):
+    """The longest that /healthz takes, asked 50 times a second."""
+    slowest, until = 0.0, monotonic() + seconds
+    async with session() as http:
+        while (began := monotonic()) < until:
+            async with http.get(f"{admin_url}/healthz") as response:
+                await response.read()
+            slowest = max(slowest, monotonic() - began)
+            await asyncio.sleep(0.02)
+    return slowest
+
+
+async def core_share(pid, work):
+    """The share of a core that a process uses while `work` is awaited, and what that gives."""
+    cpu, began = cpu_seconds(pid), monotonic()
+    result = await work
+    return (cpu_seconds(pid) - cpu) / (monotonic() - began), result
+
+
+async def status_of(http, url, data):
+    async with http.post(url, data=data) as response:
+        await response.read()
+        return response.status

@@ -19,7 +19,7 @@ from cachetools import LRUCache
 from xxhash import xxh3_64_intdigest
 
 from bench.rig.process import running
-from router.service import raise_file_limit
+from router.process import raise_file_limit
 
 CACHE_TOKENS = 440_000
 ROOT = Path(__file__).parents[2]

@@ -1,0 +1,83 @@
+"""Requests that wait in the router, or are recalled from a pod's queue."""
+
+import asyncio
+import json
+
+from yarl import URL
+
+from router.pool import Endpoint
+from scorer.settings import Settings
+from sim.pod import Pod, PodConfig
+from tests.harness import INSTANT, http_request, rig, until, words
+
+PATH = "/v1/completions"
+FROZEN = PodConfig(time_scale=10_000)
+
+
+def cold(number, tokens=60_000):
+    """About four seconds of prefill."""
+    return {"prompt": words(9, number) + " abc" * tokens, "stream": True}
+
+
+async def fill_line(router):
+    """Sends cold prompts until one has to wait."""
+    core, sending = router.service.core, []
+    while not core.scheduler.waiting:
+        sending.append(asyncio.create_task(router.post(PATH, **cold(len(sending)))))
+        await until(lambda: sum(bool(exchange.tickets) for exchange in core.open) == len(sending))
+    return sending
+
+
+def thaw(pod):
+    pod.engines[0].time_scale = 0
+
+
+async def test_a_client_that_hangs_up_while_waiting_reaches_no_pod():
+    async with rig(1, FROZEN) as router:
+        sending, line = await fill_line(router), router.service.core.scheduler.waiting
+        request = http_request(PATH, json.dumps(cold("leaves")).encode(), "X-Request-Id: leaves")
+        async with router.socket(request):
+            await until(lambda: len(line) == 2)
+        await until(lambda: len(line) < 2, seconds=1)
+        thaw(router.pods[0])
+        assert {(await reply).status for reply in sending} == {200}
+        assert "leaves" not in [got.headers["X-Request-Id"] for got in router.pods[0].received]
+        await router.settled()
+
+
+async def test_a_full_line_refuses_with_a_429():
+    async with rig(1, FROZEN, scheduler=Settings(max_waiting=1)) as router:
+        sending = await fill_line(router)
+        refused = await router.post(PATH, **cold("one more"))
+        assert (refused.status, "Retry-After" in refused.headers) == (429, True)
+        thaw(router.pods[0])
+        await asyncio.gather(*sending)
+        await router.settled()
+
+
+async def test_a_waiting_request_gets_a_503_when_the_last_pod_leaves():
+    async with rig(1, FROZEN) as router:
+        *running, waiting = await fill_line(router)
+        router.service.core.pool.update([])
+        assert (await waiting).status == 503
+        thaw(router.pods[0])
+        assert {(await reply).status for reply in running} == {200}
+        await router.settled()
+
+
+async def test_an_idle_pod_recalls_requests_queued_in_a_busy_one():
+    # The instant pod would otherwise teach the router that the queue is short.
+    settings = Settings(max_wait=0.05, without=frozenset({"speeds"}))
+    async with rig(1, FROZEN, scheduler=settings) as router, Pod(INSTANT) as idle:
+        (busy,), count = router.pods, 12
+        sending = [asyncio.create_task(router.post(PATH, **cold(number))) for number in range(count)]
+        await until(lambda: len(busy.engines[0].jobs) == count)
+        router.service.core.pool.update(Endpoint(URL(pod.url)) for pod in (busy, idle))
+        await until(lambda: sum(reply.done() for reply in sending) >= 3)
+        await until(lambda: len(busy.engines[0].jobs) <= count - 3)
+        thaw(busy)
+        for reply in await asyncio.gather(*sending):
+            assert (await reply.text()).count("data:") == 5
+        await router.settled()
+        assert await router.metric("recalls_total") == len(idle.received)
+        assert await router.metric("pod_ejections_total") == 0
