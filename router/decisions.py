@@ -19,7 +19,8 @@ from scorer.events import Ticket, Usage
 MOST_BYTES: Final = 16 * MIB
 # Upper bounds on what an attempt keeps alive: its own objects, and those for each pod of the pool.
 _ATTEMPT_BYTES: Final = 1500
-_POD_BYTES: Final = 256
+_POD_BYTES: Final = 400
+_COST_PARTS: Final = ("queue", "prefill", "decode", "eviction", "affinity")
 # vLLM makes a reply's id from the request's.
 _REPLY_ID_PREFIXES: Final = ("", "chatcmpl-", "cmpl-", "resp_")
 
@@ -115,11 +116,11 @@ def _attempts(decision: _Decision) -> list[dict[str, Any]]:
 
 
 def _candidate(cost: Cost) -> dict[str, Any]:
-    parts = asdict(cost)
     return {
-        "pod": parts.pop("engine").name,
-        "matched_tokens": round(parts.pop("matched")),
-        "requests": parts.pop("requests", None),
-        "cost_seconds": parts.pop("total"),
-        "cost_parts": parts,
+        "pod": cost.engine.name,
+        "matched_tokens": round(cost.matched),
+        "requests": getattr(cost, "requests", None),
+        "starts_in_seconds": cost.starts_in,
+        "cost_seconds": cost.total,
+        "cost_parts": {part: getattr(cost, part) for part in _COST_PARTS},
     }

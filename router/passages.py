@@ -54,11 +54,12 @@ class Passage(Struct, frozen=True, gc=False):
         return ids
 
     def _lineage(self) -> Iterator[tuple[Passage, int]]:
-        passage: Passage | None = self
-        end = self.end
-        while passage:
+        passage, end = self, self.end
+        while True:
             if end > passage.start:
                 yield passage, end
+            if passage.parent is None:
+                return
             passage, end = passage.parent, passage.start
 
 

@@ -41,7 +41,7 @@ async def _examine_pods(endpoints: list[str], key: str | None, probe: bool) -> d
     from router.config import Config
     from router.doctor import examine, probe_reporting, watching
 
-    logging.disable()
+    logging.getLogger("prefix_router").addHandler(logging.NullHandler())
     urls = tuple(_pod_url(url.strip()) for urls in endpoints for url in urls.split(",") if url.strip())
     async with watching(Config(endpoints=urls, probe_api_key=key and key.strip())) as insight:
         if probe:

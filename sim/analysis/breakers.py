@@ -26,7 +26,9 @@ _LOOK_ALIKES: Final = 3
 # Shares of all prompt tokens. Any two prompts can have some text in common, so untyped text needs more.
 _LEAST_SHARE: Final = 0.005
 _LEAST_UNTYPED_SHARE: Final = 0.02
-_FIXED_ENDING_SHARE: Final = 0.8
+_FIXED_SHARE: Final = 0.75
+_MOST_ENDINGS: Final = 100
+_OPENING_BYTES: Final = 64
 _SAME_PLACE: Final = 8
 
 FIXES: Final = {
@@ -78,11 +80,14 @@ def examine(texts: Texts, order: Ints, reuse: Reuse, best_hit_tokens: int) -> Te
         return Sent(*texts.body(number))
 
     groups: dict[tuple[str, str], Weighed] = defaultdict(list)
+    openings: dict[bytes, float] = defaultdict(float)
     causes, examined, sampled_repeats = Causes(), 0, 0.0
     for place, weight in _sample((sizes - matched)[order], sizes.mean()):
         number = int(order[place])
         windows, start = recurrences.of(number), int(matched[number])
         examined += 1
+        opening = sent(number).text[:_OPENING_BYTES] if start else b""
+        openings[opening] += weight
         sampled_repeats += weight * windows.repeated_bytes(start, texts.sizes[number])
         alike = Counter(windows.last_in[(windows.offset >= start) & (windows.last_in >= 0)].tolist())
         others = [*neighbours[number].tolist(), *(other for other, _ in alike.most_common(_LOOK_ALIKES))]
@@ -91,13 +96,13 @@ def examine(texts: Texts, order: Ints, reuse: Reuse, best_hit_tokens: int) -> Te
         ]
         for cause in causes.of(sent(number), start, earlier, windows) if earlier else ():
             if cause.lost:
-                by_chance = cause.ending is not None
+                cause.opening = opening
                 path = "" if cause.kind == HISTORY else cause.field.path
-                groups[path, "" if by_chance else cause.kind].append((cause, weight))
+                groups[path, "" if cause.ending else cause.kind].append((cause, weight))
 
     total = int(reuse.prompt_tokens.sum())
     breakers, explained = [], 0.0
-    for group in _merged(groups):
+    for group in _merged(groups, openings):
         breaker = _breaker(group, best_hit_tokens, total)
         least = _LEAST_UNTYPED_SHARE if breaker.kind in (CHANGING, RETRIEVED) else _LEAST_SHARE
         if breaker.lost_tokens >= least * total:
@@ -121,11 +126,13 @@ def _sample(missed: Ints, usual_size: float) -> Iterator[tuple[int, float]]:
     return zip(places.tolist(), (draws * step / missed[places]).tolist(), strict=True)
 
 
-def _merged(groups: dict[tuple[str, str], Weighed]) -> list[Weighed]:
+def _merged(groups: dict[tuple[str, str], Weighed], openings: dict[bytes, float]) -> list[Weighed]:
     """One value can look like several kinds of thing, so groups at the same place are joined."""
     merged: list[tuple[Cause, Weighed]] = []
-    vetted = [group if kind else _before_fixed_text(group) for (_, kind), group in groups.items()]
-    for group in sorted(filter(None, vetted), key=_lost, reverse=True):
+    vetted: list[Weighed] = []
+    for (_, kind), group in groups.items():
+        vetted += [group] if kind else _before_fixed_text(group, openings)
+    for group in sorted(vetted, key=_lost, reverse=True):
         usual = _usual(group)
         for other, joined in merged:
             near = abs(other.field.offset - usual.field.offset) <= _SAME_PLACE
@@ -138,28 +145,25 @@ def _merged(groups: dict[tuple[str, str], Weighed]) -> list[Weighed]:
     return [group for _, group in merged]
 
 
-def _before_fixed_text(group: Weighed) -> Weighed:
-    """Long passages that differ are breakers if the same text follows them, not if a document happens to."""
-    endings: defaultdict[bytes | None, Weighed] = defaultdict(list)
-    for cause, weight in group:
-        endings[cause.ending].append((cause, weight))
-    whole = sum(weight for _, weight in group)
-    retrieved = 2 * sum(weight for cause, weight in group if cause.kind == RETRIEVED) > whole
-    kept: Weighed = []
-    for alike in endings.values():
-        share = sum(weight for _, weight in alike) / whole
-        if share >= _FIXED_ENDING_SHARE or (not retrieved and len(alike) > 2 and _same_length(alike)):
-            fixed = int(np.quantile([cause.lost for cause, _ in alike], 1 - _FIXED_ENDING_SHARE))
+def _before_fixed_text(group: Weighed, openings: dict[bytes, float]) -> Iterator[Weighed]:
+    """A long passage that differs is a breaker if most prompts which open alike go on with the same text.
+
+    A popular document follows only some of them.
+    """
+    for _ in range(_MOST_ENDINGS):
+        if not group:
+            return
+        # Equal text can run a few words past the fixed part, by chance.
+        mark = group[len(group) // 2][0].ending[-LEAST_EQUAL_BYTES : -LEAST_EQUAL_BYTES // 2]
+        alike = [pair for pair in group if mark in pair[0].ending]
+        group = [pair for pair in group if mark not in pair[0].ending]
+        peers = sum(openings[opening] for opening in {cause.opening for cause, _ in alike})
+        if len(alike) > 2 and sum(weight for _, weight in alike) >= _FIXED_SHARE * peers:
+            fixed = int(np.quantile([cause.lost for cause, _ in alike], 1 - _FIXED_SHARE))
             for cause, _ in alike:
                 cause.repeated = cause.repeated * min(cause.lost, fixed) // cause.lost
-                cause.kind, cause.lost = RETRIEVED if retrieved else CHANGING, min(cause.lost, fixed)
-            kept += alike
-    return kept
-
-
-def _same_length(group: Weighed) -> bool:
-    low, high = np.quantile([cause.lost for cause, _ in group], [0.2, 0.8])
-    return bool(high < 1.2 * low)
+                cause.lost = min(cause.lost, fixed)
+            yield alike
 
 
 def _lost(group: Weighed) -> float:

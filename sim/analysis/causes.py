@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Final
 
-from sim.analysis.fields import TURN, Field, Sent
+from sim.analysis.fields import FRAME_BYTES, TURN, Field, Sent
 from sim.analysis.gaps import Gap, agreement, gaps_between
 from sim.analysis.texts import Recurrences
 from sim.analysis.values import value_at
@@ -17,7 +17,7 @@ RETRIEVED: Final = "retrieved_text"
 
 _LONGEST_VALUE: Final = 256
 _EXCERPT_BYTES: Final = 48
-_ENDING_BYTES: Final = 96
+_ENDING_BYTES: Final = 256
 
 
 @dataclass(slots=True)
@@ -31,8 +31,9 @@ class Cause:
     """The same bytes, as the index of recurring text counts them."""
     hidden: bool = False
     """Whether an earlier cause would still break the prefix if this one were moved."""
-    ending: bytes | None = None
+    ending: bytes = b""
     """The end of the equal text, if the prompts are alike by what may be chance."""
+    opening: bytes = b""
 
 
 class Causes:
@@ -48,11 +49,7 @@ class Causes:
         if not gaps or gaps[-1].equal_until <= matched:
             return
         last = gaps[-1]
-        continues = (
-            last.their_end + last.equal == len(theirs)
-            and ours.count(TURN) > 2
-            and len(ours) > last.equal_until
-        )
+        continues = _continues(ours, theirs, gaps)
         cause = None
         for gap in gaps:
             start, kind, field = _kind_of(sent, gap, continues, reordered_at)
@@ -71,7 +68,7 @@ class Causes:
                 # Only the last equal text can be fixed instructions; any before it may be a shared document.
                 size = gap.end - gap.start
                 cause.kind = RETRIEVED if 2 * windows.repeated_bytes(gap.start, gap.end) >= size else CHANGING
-                cause.ending = ours[last.equal_until - _ENDING_BYTES : last.equal_until]
+                cause.ending = ours[max(last.end, last.equal_until - _ENDING_BYTES) : last.equal_until]
                 gap = last
             begin = max(gap.end, matched)
             cause.lost += max(0, gap.equal_until - begin)
@@ -90,6 +87,19 @@ def _compared(sent: Sent, other: Sent) -> tuple[Sent, bytes, int, list[Gap]]:
         theirs = theirs.replace(other.tools, sent.tools[:at] + b"\xff" + sent.tools[at + 1 :], 1)
         reordered_at = sent.text.find(sent.tools) + at
     return other, theirs, reordered_at, gaps_between(sent.text, theirs)
+
+
+def _continues(ours: bytes, theirs: bytes, gaps: list[Gap]) -> bool:
+    """Whether ours is a later turn of their conversation: it has their last turn, or the two before that."""
+    turns = [len(theirs)]
+    for _ in range(3):
+        turns.append(theirs.rfind(TURN, 0, max(0, turns[-1])))
+    end, last, _, third_last = turns
+    return ours.count(TURN) > 2 and any(
+        (gap.their_end <= last + FRAME_BYTES and gap.their_end + gap.equal == end)
+        or gap.their_end <= third_last < last < gap.their_end + gap.equal
+        for gap in gaps
+    )
 
 
 def _equal_bytes(gaps: list[Gap]) -> int:

@@ -12,7 +12,7 @@ from sim.traces.api_log import TOKEN_BYTES
 # How `read_prompt` opens a turn.
 TURN: Final = b"\x00\n<|"
 ASSISTANT: Final = TURN + b"assistant|>"
-_FRAME_BYTES: Final = 32
+FRAME_BYTES: Final = 32
 _OPTIONS: Final = ("chat_template_kwargs", "chat_template", "reasoning_effort", "reasoning", "thinking")
 _UNRENDERED: Final = ("role", "type", "cache_control")
 
@@ -64,7 +64,7 @@ class Sent:
         # A byte of a turn's frame is put down to the turn's text.
         frame = text.rfind(TURN, 0, at + len(TURN))
         if frame < at:
-            at = max(at, text.find(b">\n", frame, frame + _FRAME_BYTES) + 2)
+            at = max(at, text.find(b">\n", frame, frame + FRAME_BYTES) + 2)
         path, value, role = turns[min(max(turn, 1), len(turns)) - 1]
         return self._leaf(path, value, role, at) or Field(path, 0, role)
 

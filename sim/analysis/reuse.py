@@ -49,7 +49,8 @@ class Reuse:
     def hits(self, block: int, cache_tokens: float = math.inf, ttl: float = math.inf) -> Ints:
         """What one LRU cache serves of each prompt: whole blocks, and never the last token."""
         held = np.clip(cache_tokens - self.distance, 0, self.tokens + self.reply_tokens) * self._alive(ttl)
-        return np.minimum(self._by_request(held), self.prompt_tokens - 1) // block * block
+        found: Ints = np.minimum(self._by_request(held), self.prompt_tokens - 1)
+        return found // block * block
 
     def _alive(self, ttl: float) -> NDArray[np.bool_]:
         return self.times[self.user] - self.times[self.owner] <= ttl

@@ -1,0 +1,1 @@
+"""Measures what docs/hit-rate.md, docs/analyze.md and docs/capture.md report."""

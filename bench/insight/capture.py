@@ -1,0 +1,81 @@
+"""Live runs over simulated pods, against replays of their captures."""
+
+import asyncio
+import json
+import tempfile
+from pathlib import Path
+
+from bench.insight.logs import Writer, say
+from sim.engine import Profile
+from sim.pod import PodConfig
+from sim.replay.run import replay
+from sim.replay.setup import Setup
+from sim.traces.load import load_trace
+from tests.harness import rig
+
+PODS = 4
+TIME_SCALE = 0.1
+
+
+async def converse(router, writer, systems, turns, stream, echo):
+    """One conversation. Without `echo` the client sends back other replies than it was given."""
+    messages = [say("system", writer.random.choice(systems))]
+    for _ in range(turns):
+        messages.append(say("user", writer.text(20, 300)))
+        length = writer.random.randint(20, 150)
+        reply = await router.post("/v1/chat/completions", messages=messages, max_tokens=length, stream=stream)
+        if stream:
+            events = [json.loads(line[5:]) for line in (await reply.text()).split("\n") if "choices" in line]
+            text = "".join(event["choices"][0]["delta"].get("content") or "" for event in events)
+        else:
+            text = (await reply.json())["choices"][0]["message"]["content"]
+        messages.append(say("assistant", text if echo else writer.text(length)))
+
+
+async def live_and_replayed(file, conversations, turns, cache_tokens, stream=False, echo=True, at_once=12):
+    """The two hit rates. The live one is from the pods' own counters."""
+    writer = Writer(0)
+    systems = [writer.text(300, 1500) for _ in range(6)]
+    pod = PodConfig(blocks=cache_tokens // 16 + 1, time_scale=TIME_SCALE, report_cached_tokens=not stream)
+    slots = asyncio.Semaphore(at_once)
+
+    async def one(number):
+        async with slots:
+            await converse(router, Writer(number + 1), systems, turns, stream, echo)
+
+    async with rig(PODS, pod, capture=file) as router:
+        await asyncio.gather(*map(one, range(conversations)))
+        stats = [each.engines[0].stats() for each in router.pods]
+    setup = Setup(pods=PODS, profile=Profile(cache_tokens=cache_tokens), speed=TIME_SCALE)
+    jobs = replay(load_trace([file]), "default", setup).jobs
+    replayed = sum(job.cached_tokens for job in jobs) / sum(job.request.prompt_tokens for job in jobs)
+    return sum(each.hits for each in stats) / sum(each.queries for each in stats), replayed
+
+
+RUNS = {
+    "Single turns on six system prompts": {"conversations": 600, "turns": 1, "cache_tokens": 200_000},
+    "Chats": {"conversations": 100, "turns": 6, "cache_tokens": 200_000},
+    "Chats, in small caches": {"conversations": 100, "turns": 6, "cache_tokens": 8_000, "at_once": 20},
+    "Chats with rewritten replies": {
+        "conversations": 100,
+        "turns": 6,
+        "cache_tokens": 200_000,
+        "echo": False,
+    },
+    "Chats, streamed with no usage": {
+        "conversations": 100,
+        "turns": 6,
+        "cache_tokens": 200_000,
+        "stream": True,
+    },
+}
+
+
+def rows():
+    yield "Traffic", "Live hit rate", "Replayed", "Bytes a request"
+    for name, run in RUNS.items():
+        with tempfile.TemporaryDirectory() as folder:
+            file = Path(folder, "capture.jsonl")
+            live, replayed = asyncio.run(live_and_replayed(file, **run))
+            size = file.stat().st_size // (run["conversations"] * run["turns"])
+        yield name, f"{live:.1%}", f"{replayed:.1%}", size
