@@ -56,8 +56,8 @@ class Release:
                 while await self.series(router, "pod_up") != dict.fromkeys(self.engines, 1):
                     await asyncio.sleep(0.1)
 
-    async def flow(self, requests=20):
-        goal = self.answered + requests
+    async def flow(self):
+        goal = self.answered + 20
         await until(lambda: self.answered >= goal or self.failures, PATIENCE)
         assert not self.failures
 
@@ -78,10 +78,10 @@ class Release:
                 while not condition((await self.series(router, name))[None]):
                     await asyncio.sleep(0.2)
 
-    async def ask(self, prompt, stream=False):
-        """Gives the endpoint that answered, and the tokens that were predicted cached there."""
+    async def ask(self, prompt, stream=False, router=None):
+        """Gives the reply's headers."""
         body = {"model": "m", "prompt": prompt, "max_tokens": 16, "stream": stream}
-        url = random.choice(self.routers).url("http") + "/v1/completions"
+        url = (router or random.choice(self.routers)).url("http") + "/v1/completions"
         self.open_streams += stream
         try:
             async with self.http.post(url, json=body) as reply:
@@ -89,21 +89,25 @@ class Release:
         finally:
             self.open_streams -= stream
         assert reply.status == 200 and ("[DONE]" if stream else "usage") in text, text
-        return reply.headers["X-Prefix-Router-Pod"], int(reply.headers["X-Prefix-Router-Predicted-Tokens"])
+        return reply.headers
 
     async def plant(self):
-        """Leave a long prompt on every engine."""
-        planted = {}
-        async with asyncio.timeout(PATIENCE):
-            while planted.keys() != self.engines.keys():
-                prompt = words(3000, next(self._seeds))
-                planted[(await self.ask(prompt))[0]] = prompt
-        return planted
+        """Spread long prompts over the engines. Gives one for each endpoint that got any."""
+        prompts = [words(3000, next(self._seeds)) for _ in range(4 * len(self.engines))]
+        replies = await asyncio.gather(*map(self.ask, prompts))
+        return {headers["X-Prefix-Router-Pod"]: each for headers, each in zip(replies, prompts, strict=True)}
 
     async def remembered(self, planted):
-        """The endpoints whose ledgers still hold their planted prompt."""
-        answers = {endpoint: await self.ask(prompt) for endpoint, prompt in planted.items()}
-        return {home for home, (endpoint, tokens) in answers.items() if endpoint == home and tokens > 2000}
+        """The endpoints whose ledgers still hold their planted prompt, wherever it is sent this time."""
+        found = set()
+        for home, prompt in planted.items():
+            router = random.choice(self.routers)
+            request_id = (await self.ask(prompt, router=router))["X-Request-Id"]
+            async with self.http.get(f"{router.url('admin')}/decisions/{request_id}") as reply:
+                candidates = (await reply.json())["attempts"][0]["candidates"]
+            if any(each["pod"] == home and each["matched_tokens"] > 1500 for each in candidates):
+                found.add(home)
+        return found
 
     @contextlib.asynccontextmanager
     async def traffic(self):

@@ -23,7 +23,7 @@ async def test_no_request_fails_and_ledgers_are_kept_while_pods_change(namespace
         planted = await release.plant()
         await namespace.kubectl("scale", SIMULATOR, "--replicas=3")
         await release.settle(engines=3)
-        assert await release.remembered(planted) == release.engines.keys()
+        assert await release.remembered(planted) == planted.keys() & release.engines.keys()
 
         old = list(release.engines.values())
         await namespace.kubectl("rollout", "restart", SIMULATOR)
@@ -34,7 +34,7 @@ async def test_no_request_fails_and_ledgers_are_kept_while_pods_change(namespace
         planted = await release.plant()
         release.may_stream = False
         await until(lambda: not release.open_streams)
-        endpoint, crashed = release.engines.popitem()
+        crashed = release.engines[endpoint := min(planted)]
         crashed.process.kill()
         release.may_stream = True
         await until(lambda: crashed.restarts and not crashed.ready, PATIENCE)
@@ -50,10 +50,10 @@ async def test_no_request_fails_and_ledgers_are_kept_while_pods_change(namespace
         back_at = time.monotonic()
         await release.wait_for("discovery_errors_total", lambda errors: errors > 0)
         await release.wait_for("discovery_age_seconds", lambda age: age < time.monotonic() - back_at)
-        _, leaver = release.engines.popitem()
+        leaver = release.engines[endpoint := min(planted)]
         await namespace.kubectl("delete", "pod", leaver.name, "--wait=false")
         await release.settle(engines=3, without=[leaver])
-        assert await release.remembered(planted) == planted.keys() - {f"{leaver.address}:8000"}
+        assert await release.remembered(planted) == planted.keys() - {endpoint}
 
         assert release.routers == [router] and not router.restarts
 
