@@ -8,6 +8,7 @@ from typing import Any, Final, NamedTuple
 import msgspec
 import numpy as np
 from msgspec import Raw
+from xxhash import xxh3_64_intdigest
 
 from scorer.prompt import Api, Prompt, read_prompt
 from sim.traces.fields import OutputTokens, Time
@@ -76,6 +77,8 @@ def add_logged(logged: Logged, builder: TraceBuilder) -> int | None:
     tokens = max(1, len(text) // TOKEN_BYTES)
     words = np.frombuffer(text, np.uint64, tokens // BLOCK_TOKENS * _WORDS).reshape(-1, _WORDS)
     ids = array("Q", ((words ^ (words >> 29)) @ _ODD_FACTORS).tobytes())
+    if tokens % BLOCK_TOKENS:
+        ids.append(xxh3_64_intdigest(text[words.nbytes :]))
     at = builder.last_at + 1 if logged.at is None else logged.at
     return builder.add(
         Request(at, tokens, logged.output_tokens), ids, (logged.prompt.model, logged.cache_salt)
