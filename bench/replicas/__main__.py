@@ -3,9 +3,15 @@ from pathlib import Path
 
 import uvloop
 
-from bench.replicas import faults, picker, scaling, sharing
+from bench.replicas import faults, log, picker, scaling, sharing
 
-LIVE = {"live": sharing.live, "faults": faults.faults, "scaling": scaling.scaling, "picker": picker.picker}
+LIVE = {
+    "live": sharing.live,
+    "faults": faults.faults,
+    "log": log.log,
+    "scaling": scaling.scaling,
+    "picker": picker.picker,
+}
 SECTIONS = (*LIVE, "offline")
 
 
