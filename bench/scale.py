@@ -159,7 +159,8 @@ async def hostile(cap_mib=2048):
 
         for name, data in hostile_bodies():
             await measure(name, data)
-        await measure("64 bodies of 60 MB at once", *[body(messages=turns(60_000_000))] * 64)
+        image = body(messages=[{"role": "user", "content": [{"image_url": "A" * 60_000_000}]}])
+        await measure("64 images of 60 MB at once", *[image] * 64)
         await measure("An ordinary request afterwards", body(messages=turns(2000)))
     columns = ["Body", "Status", "Answered in (ms)", "Router's CPU (ms)", "Peak memory (MiB)"]
     note = (

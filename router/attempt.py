@@ -5,13 +5,11 @@ From there on each chunk is written as it is read, and the pod is read no faster
 """
 
 import asyncio
-import socket
-import struct
-from typing import Any, Final
+from typing import Final
 
-from aiohttp import web
-from aiohttp.http import HttpVersion11, RawRequestMessage, RawResponseMessage
+from aiohttp.http import RawResponseMessage
 
+from router.clients import Client
 from router.config import MIB
 from router.exchange import Exchange
 from router.pod import Pod
@@ -26,69 +24,30 @@ _WHOLE_REPLY_BYTES: Final = MIB
 """A reply that says it is shorter than this, or an error, is held until it is complete."""
 # A Responses stream sends its first events before the prefill.
 _MOVABLE: Final = frozenset({Api.CHAT, Api.COMPLETIONS, Api.MESSAGES})
-_RESET_ON_CLOSE: Final = struct.pack("ii", 1, 0)
-
-
-class _Written(web.StreamResponse):
-    """Tells aiohttp that the reply has been written already, and whether to keep the connection."""
-
-    def __init__(self, keep_alive: bool) -> None:
-        super().__init__()
-        self._keep_alive = keep_alive
-
-    async def prepare(self, request: web.BaseRequest) -> None:
-        pass
-
-    async def write_eof(self, data: bytes = b"") -> None:
-        pass
-
-
-_KEEP: Final = _Written(True)
-CLOSE: Final = _Written(False)
 
 
 class Attempt:
     __slots__ = (
-        "_broken",
-        "_chunked",
-        "_client",
-        "_ended",
-        "_exchange",
-        "_held",
-        "_holding",
-        "_length",
-        "_link",
-        "_protocol",
-        "_request",
-        "_ticket",
-        "_waiter",
-        "_watch",
-        "head",
-        "recalled",
-        "response",
+        *("_broken", "_client", "_ended", "_exchange", "_held", "_length", "_link", "_ticket", "_waiter"),
+        *("_watch", "head", "recalled"),
     )
 
-    def __init__(self, request: web.BaseRequest, exchange: Exchange, link: Link, watch: Watch) -> None:
+    def __init__(self, client: Client, exchange: Exchange, link: Link, watch: Watch) -> None:
         self.head: RawResponseMessage | None = None
-        self.response = _KEEP
-        self.recalled = False
+        self.recalled = self._ended = self._broken = False
+        self._client, self._exchange, self._link, self._watch = client, exchange, link, watch
         self._ticket = exchange.tickets[-1]
-        self._request, self._exchange, self._link, self._watch = request, exchange, link, watch
-        self._protocol = request.protocol
-        self._client: Any = request.transport
         self._held = bytearray()
-        self._length: str | None = None
-        self._holding = self._chunked = self._ended = self._broken = False
-        self._waiter: asyncio.Future[None] | None = None
+        self._length: int | None = None
 
-    async def run(self, pod: Pod, message: RawRequestMessage) -> bool:
+    async def run(self, pod: Pod) -> bool:
         """True if the client has the reply. False after a recall, or an error that was held back."""
-        exchange, link = self._exchange, self._link
+        exchange, link, message = self._exchange, self._link, self._client.message
         loop = asyncio.get_running_loop()
         head = b"%b %b%b HTTP/1.1\r\nHost: %b\r\nContent-Length: %d\r\n%b\r\n\r\n" % (
             message.method.encode(),
             pod.path_prefix,
-            message.path.encode(errors="surrogateescape"),
+            message.path.encode("utf-8", "surrogateescape"),
             pod.authority,
             len(exchange.body),
             header_lines(message, exchange.pod_headers()),
@@ -101,8 +60,7 @@ class Attempt:
                 self._waiter = loop.create_future()
                 await self._waiter
                 if not self._ended:
-                    # The client is behind, and the pod is not being read.
-                    await self._request.writer.drain()
+                    await self._client.catch_up()
                     if not link.transport.is_closing():
                         link.transport.resume_reading()
             if self._broken:
@@ -114,15 +72,14 @@ class Attempt:
 
     def write_held(self) -> None:
         """No retry did better, so the client gets the pod's own error."""
-        self._begin(bytes(self._held), True)
+        self._begin(b"", True)
 
     def on_head(self, head: RawResponseMessage) -> None:
         self.head = head
         if head.code >= 300:
             self._stay()
-        self._length = length = head.headers.get("Content-Length")
-        short = length is not None and length.isdecimal() and int(length) < _WHOLE_REPLY_BYTES
-        self._holding = short or head.code in _RETRIED_STATUSES
+        length = head.headers.get("Content-Length", "")
+        self._length = int(length[-20:]) if length.isdecimal() and not head.chunked else None
         self._exchange.answered(head.code, head.headers.get("Content-Type", ""))
 
     def on_body(self, chunk: bytes, last: bool) -> None:
@@ -133,15 +90,15 @@ class Attempt:
         exchange.feed(chunk)
         if last:
             self._end(chunk)
-        elif exchange.relaying:
-            if not self._client.is_closing():
-                self._client.write(b"%x\r\n%b\r\n" % (len(chunk), chunk) if self._chunked else chunk)
-        elif (self._holding or exchange.status >= 500) and len(self._held) < _WHOLE_REPLY_BYTES:
+            return
+        if exchange.relaying:
+            self._client.write(chunk)
+        elif self._holds():
             self._held += chunk
         else:
             self._watch.patience = exchange.core.config.idle_timeout
-            self._begin(bytes(self._held) + chunk, False)
-        if self._protocol.writing_paused and not last:
+            self._begin(chunk, False)
+        if self._client.behind:
             self._link.transport.pause_reading()
             self._wake()
 
@@ -150,15 +107,9 @@ class Attempt:
         self._broken = self._ended = True
         self._wake()
 
-    def break_off(self) -> None:
-        """Drop the connection, so that the client cannot take a part of the reply for the whole."""
-        if self._client.is_closing():
-            return
-        if not self._chunked and self._length is None:
-            self._client.get_extra_info("socket").setsockopt(
-                socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE
-            )
-        self._client.abort()
+    def _holds(self) -> bool:
+        short = self._length is not None and self._length < _WHOLE_REPLY_BYTES
+        return (short or self._exchange.status >= 400) and len(self._held) < _WHOLE_REPLY_BYTES
 
     def _stay(self) -> None:
         if self._ticket.movable:
@@ -176,47 +127,31 @@ class Attempt:
         exchange, reply = self._exchange, self._exchange.reply
         assert self.head is not None
         if self._length is None and not self.head.chunked and reply and reply.streamed and not reply.ended:
-            return self.on_break()
-        self._ended = True
-        if not exchange.relaying and (exchange.status in _RETRIED_STATUSES or exchange.misdirected):
+            # Only the connection's end marks the stream's, and that came too soon.
+            self._broken = True
+        elif not exchange.relaying and (exchange.status in _RETRIED_STATUSES or exchange.misdirected):
             self._held += chunk
-            return self._wake()
-        # Released before the client can see the end, so that its next turn finds the ledger up to date.
-        exchange.completed()
-        if not exchange.relaying:
-            self._begin(bytes(self._held) + chunk if self._held else chunk, True)
-        elif not self._client.is_closing():
-            if self._chunked:
-                chunk = b"%x\r\n%b\r\n0\r\n\r\n" % (len(chunk), chunk) if chunk else b"0\r\n\r\n"
-            self._client.write(chunk)
-        return self._wake()
+        else:
+            # Released before the client can see the end, so that its next turn finds the ledger up to date.
+            exchange.completed()
+            if exchange.relaying:
+                self._client.end(chunk)
+            else:
+                self._begin(chunk, True)
+        self._ended = True
+        self._wake()
 
-    def _begin(self, body: bytes, whole: bool) -> None:
-        exchange, request, head = self._exchange, self._request, self.head
+    def _begin(self, chunk: bytes, whole: bool) -> None:
+        exchange, head = self._exchange, self.head
         assert head is not None
         exchange.committed()
         exchange.relaying = True
-        self._held = bytearray()
-        modern = request.version >= HttpVersion11
-        if whole:
-            framing = b"Content-Length: %d\r\n" % len(body)
-        elif self._length is not None:
-            framing = b"Content-Length: %b\r\n" % self._length.encode()
-        elif modern:
-            framing, self._chunked = b"Transfer-Encoding: chunked\r\n", True
-            body = b"%x\r\n%b\r\n" % (len(body), body)
-        else:
-            framing = b""
-        if not modern or not request.keep_alive or exchange.core.draining:
-            framing += b"Connection: close\r\n"
-            self.response = CLOSE
-        if not self._client.is_closing():
-            reason = head.reason.encode(errors="surrogateescape")
-            headers = header_lines(head, exchange.client_headers())
-            self._client.write(
-                b"HTTP/1.1 %d %b\r\n%b%b\r\n\r\n%b" % (head.code, reason, framing, headers, body)
-            )
+        if self._held:
+            chunk, self._held = bytes(self._held) + chunk, bytearray()
+        reason = head.reason.encode("utf-8", "surrogateescape")
+        headers = header_lines(head, exchange.client_headers())
+        self._client.begin(head.code, reason, headers, chunk, len(chunk) if whole else self._length)
 
     def _wake(self) -> None:
-        if self._waiter and not self._waiter.done():
+        if not self._waiter.done():
             self._waiter.set_result(None)

@@ -18,6 +18,11 @@ def warn(event: str, /, **fields: object) -> None:
     log(event, logging.WARNING, **fields)
 
 
+def log_fault(event: str, /, **fields: object) -> None:
+    """Log the exception being handled."""
+    _logger.exception(event, extra={"fields": fields})
+
+
 class _JsonLines(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         line = {

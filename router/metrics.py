@@ -3,14 +3,18 @@ pod, and no label holds anything that a client chose."""
 
 from __future__ import annotations
 
+import math
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Iterator
+from itertools import accumulate
 from time import monotonic
 from typing import TYPE_CHECKING, Final
 
-from prometheus_client import CollectorRegistry, Histogram, ProcessCollector, disable_created_metrics
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client import CollectorRegistry, ProcessCollector
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
+from prometheus_client.utils import floatToGoString
 
 from router.pod import Pod
 from scorer.engine import Engine
@@ -23,6 +27,7 @@ PREFIX: Final = "prefix_router_"
 OUTCOMES: Final = (
     *("ok", "rejected", "pod_error", "timeout", "client_left"),
     *("no_pod", "unknown_model", "unknown_route", "too_large", "buffer_full", "line_full", "quarantined"),
+    "router_error",
 )
 _SCORE_PARTS: Final = ("queue", "prefill", "decode", "eviction", "affinity")
 _LATENCIES: Final = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 45, 90, 180, 600)
@@ -81,9 +86,26 @@ def single(name: str, description: str, value: float) -> Metric:
     return metric
 
 
+class Histogram(Collector):
+    """The library's takes two locks and scans its buckets for each value, and a request has four."""
+
+    def __init__(self, name: str, description: str, bounds: tuple[float, ...]) -> None:
+        self._name, self._description, self._bounds = name, description, bounds
+        self._counts = [0] * (len(bounds) + 1)
+        self._sum = 0.0
+
+    def observe(self, value: float) -> None:
+        self._counts[bisect_left(self._bounds, value)] += 1
+        self._sum += value
+
+    def collect(self) -> Iterator[Metric]:
+        labels = map(floatToGoString, (*self._bounds, math.inf))
+        buckets = list(zip(labels, accumulate(self._counts), strict=True))
+        yield HistogramMetricFamily(self._name, self._description, buckets, self._sum)
+
+
 class Metrics(Collector):
     def __init__(self, core: Core) -> None:
-        disable_created_metrics()  # type: ignore[no-untyped-call]
         self._core = core
         self.registry = CollectorRegistry()
         self.outcomes = Counter(dict.fromkeys(OUTCOMES, 0))
@@ -153,5 +175,7 @@ class Metrics(Collector):
                 parts.add_metric([engine.name, part], getattr(engine.last_cost, part))
         yield parts
 
-    def _histogram(self, name: str, description: str, buckets: tuple[float, ...]) -> Histogram:
-        return Histogram(PREFIX + name, description, buckets=buckets, registry=self.registry)
+    def _histogram(self, name: str, description: str, bounds: tuple[float, ...]) -> Histogram:
+        histogram = Histogram(PREFIX + name, description, bounds)
+        self.registry.register(histogram)
+        return histogram

@@ -5,13 +5,14 @@ import math
 from time import monotonic
 from typing import Final
 
-from aiohttp import web
-from aiohttp.http import HttpProcessingError, RawRequestMessage
+from aiohttp.http import HttpProcessingError
 
-from router.attempt import CLOSE, Attempt
+from router.attempt import Attempt
+from router.clients import Client
 from router.core import Core
 from router.errors import Refusal
 from router.exchange import Exchange
+from router.logs import log_fault
 from router.models import list_models
 from router.pod import Pod
 from router.retries import MOST_RETRIES, Budget, Quarantine
@@ -20,6 +21,8 @@ from router.upstream import Links
 from router.watchdog import Watchdog
 from scorer.engine import Engine
 
+_JSON: Final = {"Content-Type": "application/json"}
+_TEXT: Final = {"Content-Type": "text/plain"}
 _UPLOAD_STEP: Final = 65_536
 """An upload must advance this far in each --client-timeout, so that a trickle cannot hold memory for ever."""
 
@@ -44,47 +47,51 @@ class Proxy:
     def close(self) -> None:
         self._links.sweep(math.inf)
 
-    async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
-        # The only way to the request line and the headers as they were sent.
-        message: RawRequestMessage = request._message
+    async def handle(self, client: Client) -> None:
+        core, message = self._core, client.message
         path = message.path.partition("?")[0]
-        if path == "/health":
-            return web.Response(status=200 if self._core.pool.ready and not self._core.draining else 503)
-        exchange = Exchange(self._core, message.headers)
+        exchange = None if path == "/health" else Exchange(core, message.headers)
         try:
-            route = route_of(message.method, path)
-            if path == MODELS_PATH:
-                status, body = await list_models(self._core, exchange, message.headers)
-                headers = exchange.client_headers()
-                return web.Response(
-                    status=status, body=body, content_type="application/json", headers=headers
-                )
-            if request.content.is_eof():
-                exchange.receive(request.content.read_nowait())
+            if exchange is None:
+                client.reply(200 if core.pool.ready and not core.draining else 503, _TEXT)
             else:
-                await self._receive(request, exchange)
-            exchange.read(route)
-            response = await self._forward(request, message, exchange)
-            if request.protocol.writing_paused:
+                await self._serve(client, exchange, path)
+            if client.behind:
                 with self._watchdog.watch(self._config.idle_timeout):
-                    await request.writer.drain()
-            return response
-        except Refusal as refusal:
-            exchange.outcome = refusal.outcome
-            headers = refusal.headers | exchange.client_headers()
-            return web.Response(status=refusal.status, body=refusal.body(path), headers=headers)
-        except OSError:
-            if transport := request.transport:
-                transport.abort()
-            return CLOSE
+                    await client.catch_up()
+        except TimeoutError:
+            client.break_off()
         finally:
-            exchange.close()
+            if exchange:
+                exchange.close()
 
-    async def _receive(self, request: web.BaseRequest, exchange: Exchange) -> None:
-        exchange.expect(request.content_length or 0)
-        if request.headers.get("Expect", "").lower() == "100-continue" and request.transport:
-            request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
-        content = request.content
+    async def _serve(self, client: Client, exchange: Exchange, path: str) -> None:
+        try:
+            route = route_of(client.message.method, path)
+            if path == MODELS_PATH:
+                status, body = await list_models(self._core, exchange, client.message.headers)
+                return client.reply(status, _JSON | exchange.client_headers(), body)
+            if client.content.is_eof():
+                exchange.receive(client.content.read_nowait())
+            else:
+                await self._receive(client, exchange)
+            exchange.read(route)
+            return await self._forward(client, exchange)
+        except Refusal as error:
+            refusal = error.with_traceback(None)
+        except Exception:
+            log_fault("request failed", id=exchange.id)
+            refusal = Refusal(500, "router_error", "The router failed. Its log has this request's id.")
+        exchange.outcome = refusal.outcome
+        if exchange.relaying:
+            return client.break_off()
+        return client.reply(refusal.status, refusal.headers | exchange.client_headers(), refusal.body(path))
+
+    async def _receive(self, client: Client, exchange: Exchange) -> None:
+        headers, content = client.message.headers, client.content
+        exchange.expect(int(headers.get("Content-Length", "0")[-20:]))
+        if headers.get("Expect", "").lower() == "100-continue" and not client.transport.is_closing():
+            client.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
         try:
             with self._watchdog.watch(self._config.client_timeout) as watch:
                 while not content.at_eof():
@@ -92,12 +99,10 @@ class Proxy:
                     watch.progress = content.total_bytes // _UPLOAD_STEP
         except TimeoutError:
             raise Refusal(408, "timeout", "The request body stopped arriving (--client-timeout).") from None
-        except (HttpProcessingError, web.RequestPayloadError):
+        except HttpProcessingError:
             raise Refusal(400, "rejected", "The request body's framing is broken.") from None
 
-    async def _forward(
-        self, request: web.BaseRequest, message: RawRequestMessage, exchange: Exchange
-    ) -> web.StreamResponse:
+    async def _forward(self, client: Client, exchange: Exchange) -> None:
         self._budget.earn()
         digest = self._quarantine.check(exchange.body)
         tried: list[Engine] = []
@@ -106,10 +111,10 @@ class Proxy:
         while True:
             sent_at = monotonic()
             try:
-                response = await self._attempt(request, message, exchange, pod, retries)
+                await self._attempt(client, exchange, pod, retries)
                 if digest is not None and exchange.outcome == "ok":
                     self._quarantine.succeeded(digest)
-                return response
+                return
             except _Retry as retry:
                 last_word, reached, stale = retry.last_word, retry.reached, retry.stale
             if isinstance(last_word, Attempt) and last_word.recalled and exchange.pod:
@@ -135,11 +140,8 @@ class Proxy:
             raise last_word
         exchange.outcome = "pod_error"
         last_word.write_held()
-        return last_word.response
 
-    async def _attempt(
-        self, request: web.BaseRequest, message: RawRequestMessage, exchange: Exchange, pod: Pod, retries: int
-    ) -> web.StreamResponse:
+    async def _attempt(self, client: Client, exchange: Exchange, pod: Pod, retries: int) -> None:
         pod.attempts += 1
         try:
             try:
@@ -150,20 +152,18 @@ class Proxy:
             reused = link.used
             patience = self._config.idle_timeout if exchange.prompt.stream else self._config.reply_timeout
             watch = self._watchdog.watch(patience, pod)
-            attempt = Attempt(request, exchange, link, watch)
+            attempt = Attempt(client, exchange, link, watch)
             try:
                 with watch:
-                    if not await attempt.run(pod, message):
+                    if not await attempt.run(pod):
                         raise _Retry(attempt)
             except OSError as error:
                 if not exchange.relaying:
                     raise _unanswered(exchange, pod, error, stale=reused and not attempt.head) from None
-                _blame_for_broken_reply(request, exchange, pod, error)
-                attempt.break_off()
-                return CLOSE
+                _blame_for_broken_reply(client, exchange, pod, error)
+                client.break_off()
         finally:
             pod.attempts -= 1
-        return attempt.response
 
 
 def _unreachable(pod: Pod, error: OSError) -> Exception:
@@ -185,10 +185,10 @@ def _unanswered(exchange: Exchange, pod: Pod, error: OSError, stale: bool) -> Ex
     return _Retry(Refusal(502, "pod_error", "The pod failed before it answered."), stale=stale)
 
 
-def _blame_for_broken_reply(request: web.BaseRequest, exchange: Exchange, pod: Pod, error: OSError) -> None:
-    if not request.transport or request.transport.is_closing():
+def _blame_for_broken_reply(client: Client, exchange: Exchange, pod: Pod, error: OSError) -> None:
+    if client.transport.is_closing():
         return
     timed_out = isinstance(error, TimeoutError)
     exchange.outcome = "timeout" if timed_out else "pod_error"
-    if not request.protocol.writing_paused:
+    if not client.behind:
         pod.failed("timeout" if timed_out else "broken reply")

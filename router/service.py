@@ -5,8 +5,7 @@ import contextlib
 import importlib
 import os
 import signal
-import socket
-from collections.abc import AsyncIterator, Coroutine
+from collections.abc import AsyncIterator, Callable, Coroutine
 from time import monotonic
 from typing import Final
 
@@ -14,6 +13,7 @@ from aiohttp import web
 from yarl import URL
 
 from router.admin import admin_app
+from router.clients import Clients
 from router.config import Config
 from router.core import Core
 from router.exchange import Exchange
@@ -27,7 +27,6 @@ from scorer.errors import UserError
 _SWEEP_SECONDS: Final = 0.5
 _EXPORTER_VARIABLES: Final = ("OTEL_EXPORTER_OTLP_ENDPOINT", "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT")
 _BACKLOG: Final = 4096
-_LARGEST_HEADER: Final = 32_768
 
 
 class Service:
@@ -37,7 +36,6 @@ class Service:
         self.port = self.admin_port = 0
         self._started = False
         self._stack = contextlib.AsyncExitStack()
-        self._sites: list[web.TCPSite] = []
 
     def unready(self) -> str | None:
         """Why the router should not be sent traffic, if there is a reason."""
@@ -59,15 +57,12 @@ class Service:
         self.core.draining = True
         log("draining", open_requests=len(self.core.open))
         await asyncio.sleep(delay)
-        await self._sites[-1].stop()
+        self._listener.close()
         for closer in self.core.closers:
             closer()
         deadline = monotonic() + self.config.shutdown_timeout
-        while (self.core.open or self._unsent()) and monotonic() < deadline:
+        while (self.core.open or self._clients.unsent()) and monotonic() < deadline:
             await asyncio.sleep(0.05)
-
-    def _unsent(self) -> bool:
-        return any(c.transport and c.transport.get_write_buffer_size() for c in self._server.connections)
 
     async def _start(self) -> None:
         config, core = self.config, self.core
@@ -76,7 +71,10 @@ class Service:
             core.observers.append(_log_request)
         core.unready = self.unready
         admin = web.AppRunner(admin_app(core), access_log=None, shutdown_timeout=0.1)
-        self.admin_port = await self._listen(admin, config.admin_port, "--admin-port")
+        await admin.setup()
+        self._stack.push_async_callback(admin.cleanup)
+        assert admin.server is not None
+        _, self.admin_port = await self._listen(admin.server, config.admin_port, "--admin-port")
 
         watchdog = Watchdog()
         self._spawn(watchdog.run(_SWEEP_SECONDS, core.metrics.loop_lag.observe))
@@ -90,16 +88,10 @@ class Service:
 
         proxy = Proxy(core, watchdog)
         self._stack.callback(proxy.close)
-        self._server = server = web.Server(
-            proxy.handle,
-            handler_cancellation=True,
-            # It runs until a request's headers are complete, so it ends slow senders too.
-            keepalive_timeout=config.client_timeout,
-            access_log=None,
-            auto_decompress=False,
-            max_field_size=_LARGEST_HEADER,
-        )
-        self.port = await self._listen(web.ServerRunner(server, shutdown_timeout=0.1), config.port, "--port")
+        self._clients = Clients(proxy.handle, lambda: core.draining, config.client_timeout)
+        self._stack.push_async_callback(self._clients.close)
+        watchdog.chores.append(self._clients.sweep)
+        self._listener, self.port = await self._listen(self._clients, config.port, "--port")
         self._started = True
         log("listening", host=config.host, port=self.port, admin_port=self.admin_port)
 
@@ -108,21 +100,17 @@ class Service:
         if wanted:
             await self._stack.enter_async_context(importlib.import_module(module).running(self.core))
 
-    async def _listen(self, runner: web.AppRunner | web.ServerRunner, port: int, flag: str) -> int:
-        await runner.setup()
-        self._stack.push_async_callback(runner.cleanup)
-        self._sites.append(web.TCPSite(runner, self.config.host, port, backlog=_BACKLOG))
+    async def _listen(
+        self, protocols: Callable[[], asyncio.Protocol], port: int, flag: str
+    ) -> tuple[asyncio.Server, int]:
+        host, loop = self.config.host, asyncio.get_running_loop()
         try:
-            await self._sites[-1].start()
+            listener = await loop.create_server(protocols, host or None, port, backlog=_BACKLOG)
         except OSError as error:
             cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
-            raise UserError(f"cannot listen on {self.config.host}:{port} (--host, {flag}): {cause}") from None
-        if hasattr(socket, "TCP_USER_TIMEOUT"):
-            # Closing a connection waits for its last bytes to be taken, which a client may never do.
-            milliseconds = int(min(2 * self.config.idle_timeout, 86_400) * 1000) + 10_000
-            for listener in getattr(self._sites[-1]._server, "sockets", ()):
-                listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, milliseconds)
-        return int(runner.addresses[0][1])
+            raise UserError(f"cannot listen on {host}:{port} (--host, {flag}): {cause}") from None
+        self._stack.callback(listener.close)
+        return listener, listener.sockets[0].getsockname()[1]
 
     def _spawn(self, work: Coroutine[None, None, None]) -> None:
         self._stack.callback(asyncio.create_task(work).cancel)

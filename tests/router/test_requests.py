@@ -261,3 +261,61 @@ async def test_a_refused_request_leaves_nothing_in_the_ledger(refused):
         await router.settled()
         assert await router.metric("pod_ledger_fill_ratio") == 0
         assert await router.metric("requests_total", outcome="rejected") == 1
+
+
+async def test_many_pipelined_requests_with_large_bodies_are_all_answered():
+    bodies = [b'{"prompt":"a","padding":"%b"}' % (b"x" * size) for size in [0] * 40 + [900_000, 0] * 3]
+    async with rig(1) as router, router.socket() as (reader, writer), asyncio.timeout(20):
+        writer.writelines(http_request(COMPLETIONS, body) for body in bodies)
+        for _ in bodies:
+            await reader.readuntil(b"HTTP/1.1 200 OK")
+        await router.settled()
+        assert [got.body for got in router.pods[0].received] == bodies
+
+
+@pytest.mark.parametrize("protocol", ["h2c", "websocket"])
+async def test_an_offer_to_upgrade_is_passed_over(protocol):
+    request = http_request(COMPLETIONS, b'{"prompt":"a"}', "Connection: Upgrade", f"Upgrade: {protocol}")
+    async with rig(1) as router, router.socket(request) as (reader, _):
+        assert b" 200 " in await reader.readline()
+        assert "Upgrade" not in router.pods[0].received[0].headers
+
+
+CHUNKED = b"POST /v1/completions HTTP/1.1\r\nHost: a\r\nTransfer-Encoding: chunked\r\n"
+
+
+@pytest.mark.parametrize(
+    "pieces",
+    [
+        [b"\x16\x03\x01 a TLS hello"],
+        [CHUNKED + b"Content-Length: 5\r\n\r\n0\r\n\r\n"],
+        [CHUNKED + b"\r\n2\r\n{}\r\n", b"zz\r\n"],
+        [CHUNKED + b"A: " + b"a" * 40_000 + b"\r\n\r\n"],
+    ],
+    ids=["not HTTP", "two lengths", "bad chunk", "long header"],
+)
+async def test_broken_http_gets_one_400_and_the_connection_closes(pieces):
+    async with rig(1) as router, router.socket() as (reader, writer), asyncio.timeout(5):
+        for piece in pieces:
+            writer.write(piece)
+            await asyncio.sleep(0.02)
+        head, body = (await reader.read()).split(b"\r\n\r\n")
+        assert b" 400 " in head and json.loads(body)["error"]["message"]
+        assert not router.pods[0].received
+        await router.settled()
+
+
+async def test_a_fault_in_the_router_is_a_500_and_frees_what_was_held(monkeypatch):
+    async with rig(1) as router:
+        monkeypatch.setattr("router.attempt.header_lines", None)
+        assert (await router.post(COMPLETIONS, prompt="a")).status == 500
+        await router.settled()
+        assert await router.metric("requests_total", outcome="router_error") == 1
+
+
+async def test_health_follows_the_pool_and_head_gets_no_body():
+    async with rig(1) as router:
+        assert (await router.http.head(router.url + CHAT)).status == 405
+        assert (await router.http.get(router.url + "/health")).status == 200
+        router.service.core.pool.update([])
+        assert (await router.http.get(router.url + "/health")).status == 503
