@@ -6,10 +6,14 @@ depth, so a match is located to within a few percent while a long prompt costs f
 hash covers whatever follows the last full block, which may be nothing.
 """
 
+import struct
 from array import array
 from bisect import bisect_right
+from functools import cache
+from itertools import pairwise
 from typing import Final
 
+from cachetools import FIFOCache
 from msgspec import Struct
 from xxhash import xxh3_64_intdigest as xxh3
 
@@ -55,7 +59,10 @@ def _growing_offsets() -> list[int]:
 
 _OFFSETS: Final = _growing_offsets()
 _GROWING_BLOCKS: Final = len(_OFFSETS) - 1
-_slices: list[slice] = []
+_SPAN: Final = _OFFSETS[-1]
+"""Blocks have their full size from here on, so every multiple of this is a boundary."""
+# Most of a prompt was in an earlier one, and one hash of a span costs far less than one for each block.
+_spans: Final = FIFOCache[int, "array[int]"](4096)
 
 
 def offset_of(block: int) -> int:
@@ -81,19 +88,46 @@ def cut(
     reply: tuple[int, int] | None = None,
 ) -> Chain:
     """Hash a prompt. `reply` is the byte range of its last assistant reply, if it has one."""
-    count = full_blocks(len(data))
-    while len(_slices) < count:
-        _slices.append(slice(offset_of(len(_slices)), offset_of(len(_slices) + 1)))
     root = rolling = xxh3((salt or "").encode(), xxh3(model.encode()))
-    hashes = [rolling := xxh3(data[block], rolling) for block in _slices[:count]]
-    hashes.append(xxh3(data[offset_of(count) :], rolling))
+    hashes = array("Q")
+    rest = len(data) - len(data) % _SPAN
+    for start in range(0, rest, _SPAN):
+        span = memoryview(data)[start : start + _SPAN]
+        key = xxh3(span, rolling)
+        try:
+            hashes += _spans[key]
+        except KeyError:
+            _spans[key] = new = _hash_blocks(data, start, _SPAN, rolling)
+            hashes += new
+        rolling = hashes[-1]
+    if blocks := _hash_blocks(data, rest, len(data) - rest, rolling):
+        hashes += blocks
+        rolling = blocks[-1]
+    hashes.append(xxh3(data[offset_of(len(hashes)) :], rolling))
     previous = None
     if reply:
         start, end = reply
         before = full_blocks(start)
         last_hash = xxh3(data[offset_of(before) : start], hashes[before - 1] if before else root)
         previous = Turn(last_hash, start, end - start)
-    return Chain(array("Q", hashes), len(data), _kind_of(data) if kind is None else kind, previous)
+    return Chain(hashes[:], len(data), _kind_of(data) if kind is None else kind, previous)
+
+
+def _hash_blocks(data: bytes, start: int, size: int, rolling: int) -> "array[int]":
+    """The whole blocks of one span, or of its first `size` bytes."""
+    first = full_blocks(start)
+    blocks = _splitter(first == 0, full_blocks(start + size) - first).unpack_from(data, start)
+    return array("Q", [rolling := xxh3(block, rolling) for block in blocks])
+
+
+@cache
+def _splitter(opening: bool, count: int) -> struct.Struct:
+    sizes = (
+        [end - start for start, end in pairwise(_OFFSETS[: count + 1])]
+        if opening
+        else [LARGEST_BLOCK] * count
+    )
+    return struct.Struct("".join(f"{size}s" for size in sizes))
 
 
 def _kind_of(data: bytes) -> int:
