@@ -16,13 +16,14 @@ from typing import Final
 
 from msgspec import Struct
 
+from scorer.affinity import Affinity
 from scorer.engine import Engine
 from scorer.events import Ticket
 from scorer.ledger import matches
 from scorer.reuse import Reuse
 from scorer.settings import Settings
-from scorer.speed import CONTEXT_SECONDS, TOKEN_SECONDS, Slowness, prefill_work
-from scorer.tree import Run, Tree
+from scorer.speed import CONTEXT_SECONDS, TOKEN_SECONDS, prefill_work
+from scorer.tree import Run
 
 _PREFILL_WEIGHT: Final = 6.0
 _EVICTION_WEIGHT: Final = 8.0
@@ -39,14 +40,7 @@ _TOKEN_SECONDS_AIM: Final = 0.085
 _HARMLESS_STALL: Final = 0.1
 _MOST_HEAD_START_STEPS: Final = 20
 
-_MOVE_SECONDS: Final = 0.25
-_TIE_SECONDS: Final = 0.02
-_CROWDED_SHARE: Final = 1.25
-_NEWCOMERS_PER_ENGINE: Final = 16
-# A prefix is copied to one more engine for every so many conversations that it has begun.
-_BRANCHES_PER_COPY: Final = 4
 _SETTLE_FOR_SECONDS: Final = 0.3
-_MIXER: Final = 0x9E3779B97F4A7C15
 _OUTPUT_MEMORY: Final = 0.98
 _HOLD_WEIGHT: Final = 20.0
 
@@ -87,9 +81,9 @@ def choose(costs: Sequence[Cost]) -> Cost:
 
 
 class Pricer:
-    def __init__(self, settings: Settings, tree: Tree, reuse: Reuse, pool: Slowness) -> None:
+    def __init__(self, settings: Settings, affinity: Affinity, reuse: Reuse) -> None:
         self.usual_output = 256.0
-        self._tree, self._reuse, self._pool = tree, reuse, pool
+        self._affinity, self._reuse = affinity, reuse
         self._paces = settings.max_wait > 0 and "pacing" not in settings.without
         self._protects = settings.max_wait > 0 and "protection" not in settings.without
         self._spreads = "spreading" not in settings.without
@@ -104,23 +98,16 @@ class Pricer:
     def costs(self, ticket: Ticket, path: list[Run], engines: Sequence[Engine], now: float) -> list[Cost]:
         held, running = matches(path)
         tokens = ticket.prompt_tokens
-        common = min(tokens, self._common_tokens(path, len(engines)))
+        common = min(tokens, self._affinity.common_tokens(path, len(engines))) if self._spreads else 0.0
         uncommon_work, cold_work = prefill_work(common, tokens), prefill_work(0, tokens)
         needs = tokens + self.expected_output(ticket)
         own_step = TOKEN_SECONDS + CONTEXT_SECONDS * tokens
         eviction_rate = self._eviction_weight * TOKEN_SECONDS
         protected_age = self._reuse.protected_age if self._protects else 0.0
-        newcomer = is_newcomer(path)
-        if newcomer:
-            tie = _TIE_SECONDS * self._pool.decode
-            crowded = _CROWDED_SHARE * sum([engine.taken for engine in engines]) / len(engines) + 1
-            # The first block that is the conversation's own: every turn has it, on every replica.
-            key = path[0].hashes[0] if path else hash(now)
-        else:
-            move, deepest = _MOVE_SECONDS * self._pool.decode, min(tokens, max(held.values(), default=0.0))
+        nudges = self._affinity.nudges(path, engines, uncommon_work)
 
         costs = []
-        for engine in engines:
+        for engine, affinity in zip(engines, nudges, strict=True):
             ledger, speed = engine.ledger, engine.speed
             matched = held.get(ledger, 0.0) if engine.caching else 0.0
             if matched > tokens:
@@ -155,54 +142,9 @@ class Pricer:
             else:
                 prefill, new_tokens = _PREFILL_WEIGHT * work, tokens - matched
             eviction = eviction_rate * speed.prefill * new_tokens * engine.pressure
-            if newcomer:
-                affinity = tie * ((key ^ engine.seed) * _MIXER >> 48 & 0xFFFF) / 0x10000
-                if engine.taken > crowded:
-                    affinity += tie * (1 + 4 * (engine.taken - crowded))
-            else:
-                affinity = move if matched < deepest else 0.0
             total = queue + prefill + decode + eviction + affinity
             costs.append(
-                Cost(
-                    total,
-                    engine,
-                    matched,
-                    queue,
-                    prefill,
-                    decode,
-                    eviction,
-                    affinity,
-                    others,
-                    work,
-                    starts_in,
-                    hold,
-                )
-            )
+                Cost(total, engine, matched, queue, prefill, decode, eviction, affinity,
+                     others, work, starts_in, hold)
+            )  # fmt: skip
         return costs
-
-    def _common_tokens(self, path: list[Run], engines: int) -> float:
-        """The length of a prefix that so many conversations begin with that more engines should have it.
-
-        Its prefill is then a one-off, and is not counted. A burst on a prefix that is still being
-        prefilled is different, and stays together.
-        """
-        requests = self._tree.requests
-        for run in path if self._spreads else ():
-            copies = len(run.copies)
-            if run.branches > _BRANCHES_PER_COPY * min(copies, engines - 1) and run.computed:
-                window = max(requests - run.born + 1, min(requests, _NEWCOMERS_PER_ENGINE * engines))
-                if run.uses * engines > min(copies, engines / 2) * window:
-                    return run.end + run.doubt
-        return 0.0
-
-
-def is_newcomer(path: list[Run]) -> bool:
-    """Whether a prompt begins a conversation: it has nothing cached, or only what several others have."""
-    return not path or (not path[0].copies and (len(path) == 1 or path[1].branches > 2))
-
-
-def count_newcomer(engine: Engine, engines: Sequence[Engine]) -> None:
-    fading = 1 - 1 / (_NEWCOMERS_PER_ENGINE * len(engines) + 1)
-    for each in engines:
-        each.taken *= fading
-    engine.taken += 1

@@ -289,7 +289,7 @@ def matches(path: list[Run]) -> tuple[dict[Ledger, float], dict[Ledger, float]]:
             elif copy.pins or copy.reach >= end:
                 # Where prompts part is known only roughly: the nearest engine block within doubt counts.
                 held[ledger] = end + min(doubt, ledger.block_tokens / 2)
-            else:
+            elif copy.reach > run.parent.end:
                 held[ledger] = copy.reach
     return held, pinned
 

@@ -7,7 +7,7 @@ queues would have given it. When that runs out it is overdue, and is sent anyway
 
 import math
 from bisect import bisect_left, insort
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import count
 from operator import attrgetter
@@ -19,15 +19,17 @@ from scorer.events import LineFull, Ticket
 from scorer.overflow import backlog, overflow_engine, service_seconds
 from scorer.settings import Settings
 
-# A second of waiting counts as this much less prefill. Patience, not this, bounds the wait.
-_AGEING: Final = 0.005
+# Waiting this long makes a request look half as dear. Patience, not this, bounds the wait.
+_AGEING_SECONDS: Final = 90.0
 # Without overload a request waits only while its first token can still come this soon.
 _PROMPT_SECONDS: Final = 3.5
 _USUAL_BACKLOG_SECONDS: Final = 3.0
 _PATIENCE_PER_BACKLOG: Final = 0.6
 _PATIENCE_PER_HOLD: Final = 2.0
 _LOOK_AGAIN_SECONDS: Final = 0.5
-_MOST_FRUITLESS_LOOKS: Final = 32
+_MOST_PASSED_OVER: Final = 6.0
+_ATTACHED_WEIGHT: Final = 0.05
+_MOST_SHARERS: Final = 8
 _SOON: Final = 1e-6
 
 
@@ -38,6 +40,8 @@ class _Place:
     deadline: tuple[float, int]
     service: float
     wants: Engine | None = None
+    weight: float = 1.0
+    """How much its being unable to start says about the requests behind it."""
     look_at: float = -math.inf
     """Until then it is passed over, unless `wants` was busy and no longer is."""
 
@@ -52,6 +56,8 @@ class Line:
     ) -> None:
         self.wake_at = math.inf
         self.held_bytes = 0
+        self.elsewhere: Mapping[str | None, float] = {}
+        """The seconds of work that wait in other replicas' lines, by model."""
         self._settings, self._pricer, self._price = settings, pricer, price
         self._places: dict[Ticket, _Place] = {}
         self._by_rank: list[_Place] = []
@@ -67,6 +73,9 @@ class Line:
     def __contains__(self, ticket: Ticket) -> bool:
         return ticket in self._places
 
+    def work(self) -> dict[str | None, float]:
+        return {model: totals[1] for model, totals in self._models.items()}
+
     def join(self, ticket: Ticket, costs: Sequence[Cost], best: Cost, now: float) -> bool:
         """False if the request has no patience, and is overdue already."""
         settings = self._settings
@@ -81,17 +90,16 @@ class Line:
         ):
             raise LineFull
         serial = next(self._serial)
-        rank = (
-            ticket.submitted_at
-            if "cheapest-first" in settings.without
-            else best.work + _AGEING * ticket.submitted_at
-        )
+        rank = math.log2(best.work / _sharers(ticket) + _SOON) + ticket.submitted_at / _AGEING_SECONDS
+        if "cheapest-first" in settings.without:
+            rank = ticket.submitted_at
         service = service_seconds(best, ticket.prompt_tokens, self._pricer.usual_output)
         place = self._places[ticket] = _Place(ticket, (rank, serial), (deadline, serial), service)
         insort(self._by_rank, place, key=_rank)
         insort(self._by_deadline, place, key=_deadline)
         self._account(place, 1)
-        self.wake_at = min(self.wake_at, deadline, _put_off(place, best, now))
+        _put_off(place, costs, best, now)
+        self.wake_at = min(self.wake_at, deadline, place.look_at)
         return True
 
     def leave(self, ticket: Ticket) -> None:
@@ -136,38 +144,40 @@ class Line:
 
     def _start_cheapest(self, engines: Sequence[Engine], now: float) -> Iterator[tuple[Ticket, Cost | None]]:
         opened = {engine for engine in engines if engine.opens_at <= now and engine.ready}
-        stuck: set[str | None] = set()
-        looks = _MOST_FRUITLESS_LOOKS
-        for place in list(self._by_rank) if opened or not any(engine.ready for engine in engines) else ():
+        if not opened and any(engine.ready for engine in engines):
+            return
+        # Once a few that could go anywhere cannot start, neither can the dearer ones behind them.
+        chances = dict.fromkeys(self._models, _MOST_PASSED_OVER)
+        position = 0
+        while position < len(self._by_rank) and chances:
+            place = self._by_rank[position]
             ticket = place.ticket
-            if now < place.look_at and place.wants not in opened and not self._idled:
-                if place.look_at < self.wake_at:
-                    self.wake_at = place.look_at
+            position += 1
+            if ticket.model not in chances:
                 continue
-            if ticket.model in stuck:
-                continue
-            costs = self._price(ticket, now)
-            best = choose(costs) if costs else None
-            if best is None or not best.starts_in:
-                self.leave(ticket)
-                yield ticket, best
-                if best and best.engine.opens_at > now:
-                    opened.discard(best.engine)
-                    if not opened:
-                        return
-                continue
-            self.wake_at = min(self.wake_at, _put_off(place, best, now))
-            # If one that could go anywhere would rather wait, so would the dearer ones behind it.
-            unattached = ticket.only is None and best.prefill > 0.8 * max([cost.prefill for cost in costs])
-            if unattached and place.wants and not self._idled:
-                stuck.add(ticket.model)
-            looks -= not self._idled
-            if not looks or stuck.issuperset(self._models):
-                return
+            if now >= place.look_at or place.wants in opened or self._idled:
+                costs = self._price(ticket, now)
+                best = choose(costs) if costs else None
+                if best is None or not best.starts_in:
+                    position -= 1
+                    self.leave(ticket)
+                    yield ticket, best
+                    if best and best.engine.opens_at > now:
+                        opened.discard(best.engine)
+                        if not opened:
+                            return
+                    continue
+                _put_off(place, costs, best, now)
+            if place.look_at < self.wake_at:
+                self.wake_at = place.look_at
+            chances[ticket.model] -= place.weight
+            if chances[ticket.model] <= 0:
+                del chances[ticket.model]
 
     def _fair_wait(self, ticket: Ticket, costs: Sequence[Cost], now: float) -> float:
         """What everyone would wait if all outstanding work were queued evenly in the engines."""
         waiting = self._models[ticket.model][1] if ticket.model in self._models else 0.0
+        waiting += self.elsewhere.get(ticket.model, 0.0)
         output = self._pricer.usual_output
         return (waiting + sum([backlog(cost.engine, output, now) for cost in costs])) / len(costs)
 
@@ -180,8 +190,15 @@ class Line:
             del self._models[place.ticket.model]
 
 
-def _put_off(place: _Place, best: Cost, now: float) -> float:
-    """Return when the place is next worth a look."""
+def _put_off(place: _Place, costs: Sequence[Cost], best: Cost, now: float) -> None:
     place.wants = best.engine if best.engine.opens_at > now else None
     place.look_at = now + min(best.starts_in + _SOON, _LOOK_AGAIN_SECONDS)
-    return place.look_at
+    attached = place.ticket.only is not None or 2 * best.prefill < max([cost.prefill for cost in costs])
+    place.weight = _ATTACHED_WEIGHT if attached or best.hold else 1.0
+
+
+def _sharers(ticket: Ticket) -> float:
+    """A prefix that several requests have asked for repays its prefill several times."""
+    if ticket.leaf and 2 * ticket.leaf.parent.end > ticket.prompt_tokens:
+        return min(max(1, ticket.leaf.parent.branches), _MOST_SHARERS)
+    return 1

@@ -7,7 +7,7 @@ nothing to do recall requests from those queues, so the backlog drains as fast a
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from itertools import islice
+from itertools import islice, takewhile
 from typing import Final
 
 from scorer.cost import Cost, cheapest
@@ -98,10 +98,11 @@ def _unstarted(engine: Engine) -> Iterator[tuple[Ticket, float]]:
     scrape = engine.scrape
     if scrape is None or scrape.waiting is None:
         return
-    sent = [ticket for ticket in engine.prefilling if ticket.placed_at < scrape.taken_at]
-    safe_from = len(sent) - (scrape.waiting - engine.foreign - _MAY_HAVE_STARTED)
+    unseen = sum(1 for _ in takewhile(lambda t: t.placed_at >= scrape.taken_at, reversed(engine.prefilling)))
+    seen = len(engine.prefilling) - unseen
+    safe_from = seen - (scrape.waiting - engine.foreign - _MAY_HAVE_STARTED)
     ahead = 0.0
-    for position, ticket in enumerate(sent):
+    for position, ticket in enumerate(islice(engine.prefilling, seen)):
         if ticket.movable and position >= safe_from and ahead > _WORTH_RECALLING_SECONDS:
             yield ticket, ahead
         ahead += ticket.prefill_work * engine.speed.prefill

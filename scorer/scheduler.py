@@ -9,7 +9,8 @@ import math
 from collections.abc import Sequence
 from typing import Final
 
-from scorer.cost import Cost, Pricer, cheapest, choose, count_newcomer, is_newcomer
+from scorer.affinity import Affinity
+from scorer.cost import Cost, Pricer, cheapest, choose
 from scorer.engine import Engine
 from scorer.events import LineFull, NoEngine, Outcome, Scrape, Ticket, Usage
 from scorer.ledger import seen
@@ -35,7 +36,8 @@ class Scheduler:
         self._weights = Weights()
         self._reuse = Reuse()
         self._slowness = Slowness(fixed="speeds" in settings.without)
-        self._pricer = Pricer(settings, self.tree, self._reuse, self._slowness)
+        self._affinity = Affinity(self.tree, self._slowness)
+        self._pricer = Pricer(settings, self._affinity, self._reuse)
         self.waiting = Line(settings, self._pricer, self._price)
         self._recaller = Recaller(self._price)
         self._latest_costs: list[Cost] = []
@@ -69,6 +71,7 @@ class Scheduler:
     def scraped(self, engine: Engine, scrape: Scrape, now: float) -> None:
         engine.observe(scrape, now)
         self._reuse.assess(engine, now)
+        self._affinity.scraped(engine, len(self.engines))
 
     def submit(self, ticket: Ticket, now: float) -> bool:
         """True if the ticket has its engine now. Unless this raises, `finish` must follow."""
@@ -164,8 +167,7 @@ class Scheduler:
         if 0 < len(ticket.costs) < len(self.engines):
             able = {cost.engine for cost in ticket.costs}
             ticket.excluded = [(e, _why_not(e, ticket)) for e in self.engines if e not in able]
-        if is_newcomer(path):
-            count_newcomer(engine, self.engines)
+        self._affinity.placed(path, engine, self.engines)
         if path:
             ticket.seen_tokens = seen(path)
             self._reuse.learn(path, now)

@@ -33,7 +33,7 @@ class Production(Router):
         self._views = [self.scheduler.add_engine(f"pod-{pod}", -2.0) for pod in range(len(engines))]
         self._pods = {view.name: pod for pod, view in enumerate(self._views)}
         self._tickets: dict[Job, Ticket] = {}
-        self._waiting: dict[Ticket, Job] = {}
+        self._jobs: dict[Ticket, Job] = {}
         self._next_sample = [0.0] * len(engines)
         self._late = [self._read(pod, -2.0) for pod in range(len(engines))]
         self.scrape(-1.0)
@@ -44,21 +44,32 @@ class Production(Router):
 
     def submit(self, job: Job, now: float) -> bool:
         chain = self._prompts.chain(job.number)
-        ticket = Ticket(chain, model=MODEL, stream=job.stream, body_bytes=chain.size)
+        ticket = Ticket(chain, model=MODEL, stream=job.stream, body_bytes=chain.size, movable=True)
         try:
             placed = self.scheduler.submit(ticket, now)
         except LineFull:
             job.refused = True
             return False
-        self._tickets[job] = ticket
+        self._tickets[job], self._jobs[ticket] = ticket, job
         if placed:
             self._placed(job, ticket)
-        else:
-            self._waiting[ticket] = job
         return placed
 
     def due(self, now: float) -> Sequence[Job]:
-        return [self._placed(self._waiting.pop(ticket), ticket) for ticket in self.scheduler.due(now)]
+        scheduler = self.scheduler
+        if scheduler.settled:
+            return ()
+        jobs = [self._placed(self._jobs[ticket], ticket) for ticket in scheduler.due(now)]
+        while recall := scheduler.recall(now):
+            old, view = recall
+            job = self._jobs.pop(old)
+            assert job.running
+            self._engines[job.pod].abort(job.running, now)
+            scheduler.finish(old, now, Outcome.REFUSED)
+            ticket = self._tickets[job] = Ticket(old.chain, MODEL, old.stream, body_bytes=old.body_bytes)
+            scheduler.adopt(ticket, view, now)
+            jobs.append(self._placed(job, ticket))
+        return jobs
 
     def scrape(self, now: float) -> None:
         for pod, view in enumerate(self._views):
@@ -75,7 +86,9 @@ class Production(Router):
             cached_tokens=job.cached_tokens if feedback is Feedback.CACHED else None,
             output_tokens=job.request.output_tokens,
         )
-        self.scheduler.finish(self._tickets.pop(job), now, Outcome.DONE, usage)
+        ticket = self._tickets.pop(job)
+        self._jobs.pop(ticket, None)
+        self.scheduler.finish(ticket, now, Outcome.DONE, usage)
 
     def _placed(self, job: Job, ticket: Ticket) -> Job:
         assert ticket.engine

@@ -1,0 +1,193 @@
+"""Drives the scheduler through random orders of events, and checks what must always hold."""
+
+import math
+from random import Random
+
+import pytest
+from hypothesis import HealthCheck, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+
+from scorer.chain import cut
+from scorer.events import LineFull, NoEngine, Outcome, Scrape, Ticket, Usage
+from scorer.scheduler import Scheduler
+from scorer.settings import Settings
+
+PIECES = [Random(seed).randbytes(size) for seed, size in enumerate([0, 7, 64, 300, 5000, 40_000, 150_000])]
+MAX_WAIT = 20.0
+picks = st.integers(0, 1000)
+pieces = st.integers(0, len(PIECES) - 1).map(lambda index: PIECES[index])
+counts = st.none() | st.integers(1, 200_000)
+
+
+def queue_of(ledger):
+    copy = ledger._ends.newer
+    while copy is not ledger._ends:
+        yield copy
+        copy = copy.newer
+
+
+def runs_of(run):
+    for key, child in (run.children or {}).items():
+        assert child.parent is run
+        assert child.hashes[0] == key
+        yield child
+        yield from runs_of(child)
+
+
+class Events(RuleBasedStateMachine):
+    @initialize(tokens=st.sampled_from([None, 3000, 60_000]))
+    def start(self, tokens):
+        self.scheduler = Scheduler(Settings(ledger_tokens=tokens, max_wait=MAX_WAIT, max_waiting=12))
+        self.now, self.open, self.texts, self.engines = 0.0, [], [b""], []
+        self.add_engine()
+        self.add_engine()
+
+    def settle(self):
+        scheduler = self.scheduler
+        for ticket in scheduler.due(self.now):
+            assert self.now - ticket.submitted_at <= MAX_WAIT + 1e-6
+            if ticket.engine is None:
+                self.end(ticket, Outcome.REFUSED)
+        while move := scheduler.recall(self.now):
+            ticket, engine = move
+            assert ticket.movable
+            assert ticket.first_token_at == math.inf
+            self.end(ticket, Outcome.REFUSED)
+            self.open.append(Ticket(ticket.chain))
+            scheduler.adopt(self.open[-1], engine, self.now)
+        assert scheduler.wake_at > self.now
+
+    def end(self, ticket, outcome, *usage):
+        self.open.remove(ticket)
+        self.scheduler.finish(ticket, self.now, outcome, *usage)
+
+    @rule()
+    def add_engine(self):
+        self.engines.append(self.scheduler.add_engine(f"pod-{len(self.engines)}", self.now))
+
+    @precondition(lambda self: self.scheduler.engines)
+    @rule(pick=picks, change=st.sampled_from(["remove", "ready", "avoid", "restart"]))
+    def change_engine(self, pick, change):
+        engine = self.scheduler.engines[pick % len(self.scheduler.engines)]
+        if change == "remove":
+            self.scheduler.remove_engine(engine)
+        elif change == "restart":
+            engine.reset()
+        else:
+            engine.ready, engine.avoided = engine.ready ^ (change == "ready"), change == "avoid"
+        self.settle()
+
+    @rule(
+        requests=st.lists(st.tuples(picks, pieces, pieces), max_size=6),
+        form=st.sampled_from(["turn", "text", "unreadable"]),
+        stream=st.booleans(),
+    )
+    def submit(self, requests, form, stream):
+        for pick, reply, piece in requests:
+            earlier = self.texts[pick % len(self.texts)]
+            text = earlier + reply + piece
+            self.texts.append(text[:400_000])
+            span = (len(earlier), len(earlier) + len(reply)) if form == "turn" else None
+            chain = None if form == "unreadable" else cut(text, "m", reply=span)
+            ticket = Ticket(chain, "m", stream, body_bytes=len(text), movable=True)
+            try:
+                if self.scheduler.submit(ticket, self.now):
+                    assert ticket.engine.ready
+                    assert 0 <= ticket.predicted_tokens <= ticket.prompt_tokens
+                else:
+                    assert min(ticket.costs, key=lambda cost: cost.total).engine.in_flight
+                self.open.append(ticket)
+            except (NoEngine, LineFull):
+                pass
+            self.settle()
+
+    @precondition(lambda self: self.open)
+    @rule(pick=picks)
+    def first_token(self, pick):
+        self.scheduler.first_token(self.open[pick % len(self.open)], self.now)
+        self.settle()
+
+    @precondition(lambda self: self.open)
+    @rule(
+        pick=picks,
+        outcome=st.sampled_from(Outcome),
+        usage=st.builds(Usage, counts, counts, counts),
+        many=picks,
+    )
+    def finish(self, pick, outcome, usage, many):
+        for _ in range(min(len(self.open), 1 + many % 3)):
+            ticket = self.open[pick % len(self.open)]
+            self.end(ticket, outcome, usage)
+            self.scheduler.finish(ticket, self.now, outcome)
+        self.settle()
+
+    @precondition(lambda self: self.scheduler.engines)
+    @rule(pick=picks, growth=st.integers(-1000, 100_000), hits=counts, waiting=st.none() | st.integers(0, 30))
+    def scrape(self, pick, growth, hits, waiting):
+        engine = self.scheduler.engines[pick % len(self.scheduler.engines)]
+        last = engine.scrape or Scrape(taken_at=0)
+        scrape = Scrape(
+            taken_at=self.now,
+            running=engine.in_flight,
+            waiting=waiting,
+            pinned_share=0.3,
+            queries=max(0, (last.queries or 0) + growth),
+            hits=hits and (last.hits or 0) + min(hits, abs(growth)),
+            cache_tokens=100_000,
+            block_tokens=512 if pick % 7 == 0 else 16,
+        )
+        self.scheduler.scraped(engine, scrape, self.now)
+        self.settle()
+
+    @rule(seconds=st.sampled_from([0.001, 0.3, 4, 30]))
+    def pass_time(self, seconds):
+        until = self.now + seconds
+        while self.now < until:
+            self.now = min(until, self.scheduler.wake_at)
+            self.settle()
+
+    @invariant()
+    def counts_match_the_open_requests(self):
+        assert len(self.scheduler.waiting) == sum(ticket.engine is None for ticket in self.open)
+        for engine in self.engines:
+            assert engine.in_flight == sum(ticket.engine is engine for ticket in self.open)
+            assert all(ticket in self.open for ticket in engine.prefilling)
+            assert not math.isnan(engine.prefill_ends_at + engine.step_work + engine.pressure)
+
+    @invariant()
+    def ledgers_add_up_and_evict_oldest_first(self):
+        runs = list(runs_of(self.scheduler.tree.root))
+        assert all(run.copies or run.children or run.tickets for run in runs)
+        assert sum(run.tickets for run in runs) == sum(ticket.chain is not None for ticket in self.open)
+        for engine in self.engines:
+            ledger, queue = engine.ledger, list(queue_of(engine.ledger))
+            copies = [run.copies[ledger] for run in runs if ledger in run.copies]
+            reserved = sum(ticket.reserved_tokens for ticket in self.open if ticket.engine is engine)
+            assert {copy for copy in copies if not copy.pins} == {copy for copy in queue if copy.run}
+            assert ledger.pinned == pytest.approx(reserved + sum(c.size for c in copies if c.pins), abs=1e-3)
+            assert ledger.idle == pytest.approx(sum(copy.size - copy.gone for copy in queue), abs=1e-3)
+            assert ledger.idle <= max(0, ledger.capacity - ledger.pinned) + 1e-3
+            live = [copy.gone < copy.size for copy in queue if copy.size > 1e-6]
+            assert live == sorted(live)
+
+    def teardown(self):
+        for ticket in list(getattr(self, "open", ())):
+            self.end(ticket, Outcome.ABORTED)
+        for engine in getattr(self, "engines", ()):
+            assert (engine.in_flight, engine.ledger.pinned, engine.prefilling) == (0, 0, {})
+            engine.reset()
+        if hasattr(self, "scheduler"):
+            assert not self.scheduler.tree.root.children
+            assert self.scheduler.waiting.held_bytes == 0
+
+
+Events.TestCase.settings = settings(
+    max_examples=50,
+    stateful_step_count=60,
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+TestEvents = Events.TestCase

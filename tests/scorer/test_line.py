@@ -1,0 +1,145 @@
+"""The waiting line, overflow queues and learned speeds, on a clock that the test moves."""
+
+import math
+from random import Random
+
+import pytest
+
+from scorer.chain import cut
+from scorer.events import LineFull, Outcome, Scrape, Ticket, Usage
+from scorer.scheduler import Scheduler
+from scorer.settings import Settings
+from sim.replay.run import replay
+from sim.replay.setup import Setup
+from sim.traces.load import load_trace
+from sim.traces.trace import Limits
+
+
+def pool(engines=1, **settings):
+    scheduler = Scheduler(Settings(**settings))
+    for number in range(engines):
+        engine = scheduler.add_engine(f"pod-{number}", 0)
+        scheduler.scraped(engine, Scrape(taken_at=0, cache_tokens=440_000, block_tokens=16), 0)
+    return scheduler
+
+
+def ticket(tokens, seed, **fields):
+    return Ticket(cut(Random(seed).randbytes(4 * tokens), "m", kind=0), body_bytes=4 * tokens, **fields)
+
+
+def submitted(scheduler, tokens, seed, now=0.0, **fields):
+    new = ticket(tokens, seed, **fields)
+    scheduler.submit(new, now)
+    return new
+
+
+def drain(scheduler):
+    order = []
+    while scheduler.waiting:
+        order += scheduler.due(scheduler.wake_at)
+    return order
+
+
+def test_the_cheapest_leaves_first():
+    scheduler = pool()
+    submitted(scheduler, 20_000, "running")
+    dear, cheap = submitted(scheduler, 10_000, "dear"), submitted(scheduler, 1000, "cheap")
+    assert drain(scheduler) == [cheap, dear]
+
+
+def test_the_engine_is_chosen_on_leaving():
+    scheduler = pool(2)
+    submitted(scheduler, 30_000, "short")
+    long = submitted(scheduler, 40_000, "long")
+    waiting = submitted(scheduler, 5000, "waiting")
+    assert waiting.engine is None
+    scheduler.finish(long, 0.1, Outcome.ABORTED)
+    assert scheduler.due(0.1) == [waiting]
+    assert waiting.engine is long.engine
+
+
+def test_another_models_line_does_not_hold_a_request_back():
+    scheduler = pool(2)
+    scheduler.engines[0].models, scheduler.engines[1].models = {"a"}, {"b"}
+    for seed in range(50):
+        submitted(scheduler, 5000, seed, model="a")
+    running = submitted(scheduler, 30_000, "running", model="b")
+    waiting = submitted(scheduler, 20_000, "waiting", model="b")
+    scheduler.finish(running, 0.01, Outcome.ABORTED)
+    assert scheduler.due(0.01) == [waiting]
+
+
+def test_patience_grows_with_overload_and_ends_at_the_longest_wait():
+    scheduler = pool(max_wait=20)
+    tickets = [submitted(scheduler, 20_000, seed) for seed in range(200)]
+    drain(scheduler)
+    assert tickets[2].placed_at < 4
+    assert max(each.placed_at for each in tickets) == 20
+
+
+def test_nothing_waits_if_waiting_is_off():
+    scheduler = pool(max_wait=0)
+    assert all(scheduler.submit(ticket(20_000, seed), 0) for seed in range(30))
+
+
+@pytest.mark.parametrize("limit", [{"max_waiting": 3}, {"max_waiting_bytes": 3 * 40_000}])
+def test_a_full_line_refuses_and_keeps_nothing(limit):
+    scheduler = pool(**limit)
+    tickets = [submitted(scheduler, 10_000, seed) for seed in range(4)]
+    with pytest.raises(LineFull):
+        submitted(scheduler, 10_000, "too many")
+    for each in tickets:
+        scheduler.finish(each, 0, Outcome.REFUSED)
+    assert not scheduler.tree.root.children
+    assert scheduler.wake_at == math.inf
+
+
+def test_replies_that_are_not_streamed_do_not_stall_the_line():
+    scheduler = pool()
+    tickets = [submitted(scheduler, 5000, seed, stream=False) for seed in range(5)]
+    drain(scheduler)
+    assert max(each.placed_at for each in tickets) < 1.5
+
+
+def test_pods_that_answer_after_a_fixed_delay_do_not_stall_the_line():
+    scheduler, delay, now = pool(), 2.0, 0.0
+    for wave in range(4):
+        began, tickets = now, [submitted(scheduler, 1000, (wave * 100 + i), now) for i in range(40)]
+        while unfinished := [each for each in tickets if not each.finished]:
+            now = min(scheduler.wake_at, min(each.placed_at for each in unfinished) + delay)
+            for each in unfinished:
+                if each.placed_at + delay <= now:
+                    scheduler.first_token(each, now)
+                    scheduler.finish(each, now, Outcome.DONE, Usage(1000, 0, 1))
+            scheduler.due(now)
+        assert now - began < delay + 2
+
+
+def run(workload, setup, policy="default", **settings):
+    return replay(load_trace([workload], Limits()), policy, setup, Settings(**settings))
+
+
+def test_each_pods_speed_is_learned():
+    result = run("no-sharing", Setup(pods=2, pod_speeds=(1, 0.25), speed=0.12))
+    quick, slow = result.router.scheduler.engines
+    assert (quick.slowness.prefill, quick.slowness.decode) == pytest.approx((1, 1), rel=0.25)
+    assert (slow.slowness.prefill, slow.slowness.decode) == pytest.approx((4, 4), rel=0.25)
+    assert quick.requests > 3 * slow.requests
+
+
+def test_overload_stays_on_a_few_pods_and_drains_on_all():
+    setup = Setup(pods=4, speed=2)
+    ours = run("no-sharing", setup).figures
+    spread = run("no-sharing", setup, without=frozenset({"overflow"})).figures
+    stranded = run("no-sharing", setup, without=frozenset({"recall"})).figures
+    assert ours.goodput > 1.5 * spread.goodput
+    assert ours.throughput > 0.95 * spread.throughput
+    assert ours.throughput > 1.1 * stranded.throughput
+
+
+def test_conversations_that_outgrow_the_cache_do_not_all_evict_each_other():
+    setup = Setup(pods=2, concurrency=48)
+    ours = run("agent", setup).figures
+    unprotected = run("agent", setup, without=frozenset({"protection"})).figures
+    assert ours.hit_rate > unprotected.hit_rate + 0.02
+    assert ours.hit_rate > run("agent", setup, "llm-d").figures.hit_rate + 0.1
