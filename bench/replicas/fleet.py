@@ -3,11 +3,11 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from pathlib import Path
 from time import monotonic
 
 import aiohttp
 
+from bench.rig.process import cpu_seconds
 from router.launch import launch_router
 
 
@@ -26,9 +26,7 @@ class Replica:
 
     @property
     def cpu_seconds(self) -> float:
-        """Of all its threads."""
-        threads = Path(f"/proc/{self.process.pid}/task").glob("*/schedstat")
-        return sum(int(thread.read_text().split()[0]) for thread in threads) / 1e9
+        return cpu_seconds(self.process.pid)
 
 
 @contextlib.asynccontextmanager

@@ -15,6 +15,7 @@ from sim.replay.job import Job, Router
 from sim.replay.live import LiveReplay
 from sim.replay.loop import Loop
 from sim.replay.production import Production
+from sim.replay.prompts import MODEL
 from sim.replay.setup import Setup
 from sim.traces.load import load_trace
 from sim.traces.trace import Limits, Trace
@@ -84,11 +85,13 @@ class _Fleet(Router):
 
     def submit(self, job: Job, now: float) -> bool:
         member = self._deal.choice(self._members)
+        self._share_lines()
         if placed := member.submit(job, now):
             self._tell(member, job)
         return placed
 
     def due(self, now: float) -> Sequence[Job]:
+        self._share_lines()
         # No replica hears of a change before the others.
         members = self._deal.sample(self._members, len(self._members))
         return [self._tell(member, job) for member in members for job in member.due(now)]
@@ -104,6 +107,12 @@ class _Fleet(Router):
     def finish(self, job: Job, now: float) -> None:
         for member in self._told.pop(job):
             member.finish(job, now)
+
+    def _share_lines(self) -> None:
+        lines = [member.scheduler.waiting for member in self._members if self._shared]
+        work = [line.work().get(MODEL, 0.0) for line in lines]
+        for line, own in zip(lines, work, strict=True):
+            line.elsewhere = {MODEL: sum(work) - own}
 
     def _tell(self, owner: _Replica, job: Job) -> Job:
         self._told[job] = self._members if self._shared else [owner]

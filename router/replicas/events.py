@@ -91,7 +91,13 @@ class Goodbye(_Compact, frozen=True, tag=8):
     pass
 
 
-Event = Placed | FirstToken | Finished | Stored | Hello | Running | Holds | Checkpoint | Goodbye
+class Waiting(_Compact, frozen=True, tag=9):
+    """The seconds of work in the sender's waiting line, by model. Overload is judged from all the lines."""
+
+    work: dict[str | None, float]
+
+
+Event = Placed | FirstToken | Finished | Stored | Hello | Running | Holds | Checkpoint | Goodbye | Waiting
 
 encode: Final = msgspec.msgpack.Encoder().encode
 decode: Final = msgspec.msgpack.Decoder(list[Event]).decode

@@ -59,7 +59,7 @@ class Link:
     def __init__(self, core: Core, stream: Stream) -> None:
         codebook = Codebook()
         self.name = os.urandom(4).hex().encode()
-        self.outbox = Outbox(codebook)
+        self.outbox = Outbox(codebook, core.scheduler.waiting)
         self.peers = Peers(core.scheduler, codebook)
         self.responses = SharedResponses(core.stored_responses, self.outbox)
         self.settled = asyncio.Event()
@@ -115,8 +115,7 @@ class Link:
         self._live, self.peers.catching_up = cut_off, not cut_off
         self._trims.clear()
         self._mark = None
-        self.outbox.take()
-        self.outbox.connected = True
+        self.outbox.connect()
         self._answer(Hello(cut_off))
         async with asyncio.TaskGroup() as group:
             group.create_task(self._write())

@@ -8,22 +8,28 @@ from typing import Final
 from msgspec.structs import replace
 
 from router.replicas.codebook import Codebook
-from router.replicas.events import Event, Finished, FirstToken, Placed, Running
+from router.replicas.events import Event, Finished, FirstToken, Placed, Running, Waiting
 from scorer.events import Outcome, Ticket, Usage
+from scorer.line import Line
 
 # Where pods do not list their models, a client's choice of name may be of any size.
 _LONGEST_MODEL: Final = 256
 
 
 class Outbox:
-    def __init__(self, codebook: Codebook) -> None:
+    def __init__(self, codebook: Codebook, line: Line) -> None:
         self.connected = False
         """Events are dropped while this is false. Snapshots make up for them afterwards."""
         self.filled = asyncio.Event()
-        self._codebook = codebook
+        self._codebook, self._line = codebook, line
+        self._told_of_waiting = False
         self._events: list[Event] = []
         self._open: dict[Ticket, int] = {}
         self._numbers = itertools.count()
+
+    def connect(self) -> None:
+        self._events.clear()
+        self.connected = self._told_of_waiting = True
 
     def add(self, event: Event) -> None:
         if self.connected:
@@ -33,6 +39,9 @@ class Outbox:
     def take(self) -> list[Event]:
         events, self._events = self._events, []
         self.filled.clear()
+        if self._line or self._told_of_waiting:
+            self._told_of_waiting = bool(self._line)
+            events.append(Waiting({_short(model): work for model, work in self._line.work().items()}))
         return events
 
     def placed(self, ticket: Ticket) -> None:
@@ -63,10 +72,14 @@ class Outbox:
             self._open[ticket],
             ticket.engine.name,
             self._codebook.pack(ticket.chain) if ticket.chain else None,
-            ticket.model and ticket.model[:_LONGEST_MODEL],
+            _short(ticket.model),
             ticket.stream,
             ticket.max_tokens,
             ticket.body_bytes,
             ticket.plain_usage,
             ticket.engine.last_overdue is ticket,
         )
+
+
+def _short(model: str | None) -> str | None:
+    return model and model[:_LONGEST_MODEL]

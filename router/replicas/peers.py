@@ -8,7 +8,7 @@ from cachetools import FIFOCache
 
 from router.logs import log, warn
 from router.replicas.codebook import Codebook
-from router.replicas.events import Finished, FirstToken, Goodbye, Holds, Placed, Running
+from router.replicas.events import Finished, FirstToken, Goodbye, Holds, Placed, Running, Waiting
 from scorer import snapshot
 from scorer.engine import Engine
 from scorer.events import Outcome, Ticket, Usage
@@ -23,6 +23,7 @@ _MOST_MISSED: Final = 4096
 class _Peer:
     heard_at: float
     tickets: dict[int, Ticket] = field(default_factory=dict)
+    waiting: dict[str | None, float] = field(default_factory=dict)
 
 
 class Peers:
@@ -49,7 +50,7 @@ class Peers:
             log("replica joined", replica=sender.decode(errors="replace"))
 
     def apply(
-        self, sender: bytes, event: Placed | FirstToken | Finished | Running | Goodbye, now: float
+        self, sender: bytes, event: Placed | FirstToken | Finished | Running | Goodbye | Waiting, now: float
     ) -> None:
         tickets = self.alive[sender].tickets
         match event:
@@ -67,6 +68,9 @@ class Peers:
                     self._scheduler.finish(tickets.pop(ended), now, Outcome.DONE)
                 for placed in event.requests:
                     self._adopt(tickets, placed, now)
+            case Waiting():
+                self.alive[sender].waiting = event.work
+                self._add_up_waiting()
             case Goodbye():
                 self._drop(sender, Outcome.ABORTED, now)
 
@@ -116,6 +120,14 @@ class Peers:
     def _drop(self, sender: bytes, outcome: Outcome, now: float) -> None:
         for ticket in self.alive.pop(sender).tickets.values():
             self._scheduler.finish(ticket, now, outcome)
+        self._add_up_waiting()
+
+    def _add_up_waiting(self) -> None:
+        total: dict[str | None, float] = {}
+        for peer in self.alive.values():
+            for model, seconds in peer.waiting.items():
+                total[model] = total.get(model, 0.0) + seconds
+        self._scheduler.waiting.elsewhere = total
 
     def _engine(self, name: str) -> Engine | None:
         engine = self._engines.get(name)

@@ -117,6 +117,22 @@ async def test_load_is_shared_even_with_a_replica_that_starts_later(replica, pod
     await until(lambda: in_flight(second) == 0)
 
 
+async def test_a_request_waits_for_another_replicas_prefill_and_its_work_is_shared(valkey, pods, stack):
+    first, second = [
+        await stack.enter_async_context(router_for(pods[:1], redis=valkey.url)) for _ in range(2)
+    ]
+    hold(pods)
+    long = asyncio.create_task(first.post("/v1/completions", prompt=words(60_000, 1), stream=True))
+    await until(lambda: in_flight(second) == 1)
+    short = asyncio.create_task(second.post("/v1/completions", prompt=words(2000, 2), stream=True))
+    line = first.service.core.scheduler.waiting
+    await until(lambda: line.elsewhere.get("m", 0) > 0)
+    assert (len(line), len(second.service.core.scheduler.waiting)) == (0, 1)
+    hold(pods, 0)
+    assert [response.status for response in await asyncio.gather(long, short)] == [200, 200]
+    await until(lambda: not line.elsewhere)
+
+
 async def test_a_stored_response_is_found_from_any_replica(replica):
     first, second = await replica(), await replica()
     made = [await first.post("/v1/responses", input=words(50, n), max_output_tokens=4) for n in range(8)]
