@@ -37,9 +37,14 @@ async def decision():
             while load.count < 1500 + 12 * count:
                 await load.run_for(0.5)
             lines = [json.loads(line) for line in router.log if '"outcome":"ok"' in line][-1500:]
-        median, p99 = np.quantile([line["decision_seconds"] for line in lines], [0.5, 0.99]) * 1000
-        rows.append(row(f"Parsing, hashing and placing 100,000 tokens on {count} pods, median", median, "ms"))
-        rows.append(row("The same, p99", p99, "ms", 1 if count == 256 else None))
+        whole, reading = np.array([(line["decision_seconds"], line["reading_seconds"]) for line in lines]).T
+        for what, times in [
+            ("Choosing among", whole - reading),
+            ("Parsing, hashing and choosing among", whole),
+        ]:
+            median, p99 = np.quantile(times, [0.5, 0.99]) * 1000
+            name = f"{what} {count} pods for 100,000 tokens, p99 (median {median:.2f} ms)"
+            rows.append(row(name, p99, "ms", 1 if count == 256 else None))
     return rows
 
 

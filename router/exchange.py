@@ -54,7 +54,8 @@ class Exchange:
         self.usage = _NO_USAGE
         self.outcome = "client_left"
         """How it ended, unless a front knows better by the time it closes."""
-        self.decision_seconds = 0.0
+        self.decision_seconds = self.reading_seconds = 0.0
+        """The time to parse, hash and place it, and the first two of those."""
         self._chunks: list[bytes] = []
         self._spilled: io.BytesIO | None = None
         self._held_bytes = 0
@@ -92,7 +93,7 @@ class Exchange:
             self.prompt = Prompt(previous_response_id=route.response_id)
         else:
             self.prompt = replace(read_prompt(route.api, self.body), text=b"")
-        self.decision_seconds = perf_counter() - began
+        self.decision_seconds = self.reading_seconds = perf_counter() - began
 
     async def place(self, only: Collection[Engine] | None = None, tried: Collection[Engine] = ()) -> Pod:
         """Choose an engine, which may mean waiting for one."""

@@ -65,6 +65,8 @@ class Pod:
         scheduler = self._dispatcher.scheduler
         for engine in self.engines.values():
             scheduler.remove_engine(engine)
+            # The cost refers back to the engine, and is invisible to the cycle collector.
+            engine.last_cost = None
             del self._owners[engine]
         ranks = list(ranks)
         self.engines = {

@@ -127,6 +127,7 @@ def _log_request(exchange: Exchange) -> None:
         attempts=len(exchange.tickets),
         seconds=round(monotonic() - exchange.arrived_at, 4),
         decision_seconds=round(exchange.decision_seconds, 6),
+        reading_seconds=round(exchange.reading_seconds, 6),
         prompt_tokens=exchange.usage.prompt_tokens,
         predicted_tokens=ticket and ticket.predicted_tokens,
         cached_tokens=exchange.usage.cached_tokens,
