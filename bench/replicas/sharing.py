@@ -1,6 +1,8 @@
 """One router against three that are dealt requests at random, with and without Redis."""
 
-from collections.abc import Iterator, Sequence
+import math
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from random import Random
 
@@ -23,6 +25,7 @@ from tests.valkey import Valkey
 
 FLEETS = {"One router": (1, False), "Three, with Redis": (3, True), "Three, no Redis": (3, False)}
 TIME_SCALE = 0.2
+EVENT_SECONDS = 0.005
 LIVE_SETUP = Setup(concurrency=96)
 # About the best baseline's capacity, and a quarter more.
 PUBLIC_LOADS = {CONVERSATION: (2.9, 3.6), SYNTHETIC: (2.9, 3.6), CLAUDE_CODE: (42, 53)}
@@ -59,67 +62,73 @@ async def live() -> None:
 
 
 class _Replica(Production):
-    def adopt(self, job: Job, theirs: Ticket) -> None:
+    def adopt(self, job: Job, theirs: Ticket, pod: int, overdue: bool, now: float) -> None:
         if recalled := self._tickets.get(job):
-            self.scheduler.finish(recalled, theirs.placed_at, Outcome.REFUSED)
+            self.scheduler.finish(recalled, now, Outcome.REFUSED)
         ticket = Ticket(theirs.chain, theirs.model, theirs.stream, body_bytes=theirs.body_bytes)
         self._tickets[job] = ticket
-        engine = self._views[job.pod]
-        if theirs.engine and theirs.engine.last_overdue is theirs:
-            engine.last_overdue = ticket
-        self.scheduler.adopt(ticket, engine, theirs.placed_at)
+        if overdue:
+            self._views[pod].last_overdue = ticket
+        self.scheduler.adopt(ticket, self._views[pod], now)
 
 
 class _Fleet(Router):
-    """Schedulers in simulated time, each with its own waiting line. Shared events arrive at once."""
+    """Schedulers in simulated time, each with its own waiting line."""
 
     scrape_interval = Production.scrape_interval
 
     def __init__(self, members: list[_Replica], shared: bool) -> None:
         self._members, self._shared, self._deal = members, shared, Random(0)
-        self._told: dict[Job, list[_Replica]] = {}
+        self._owners: dict[Job, _Replica] = {}
+        self._events: deque[tuple[float, _Replica, Callable[..., None], tuple[object, ...]]] = deque()
 
     @property
     def wake_at(self) -> float:
-        return min(member.wake_at for member in self._members)
+        next_event_at = self._events[0][0] if self._events else math.inf
+        return min(next_event_at, *(member.wake_at for member in self._members))
 
     def submit(self, job: Job, now: float) -> bool:
-        member = self._deal.choice(self._members)
+        member = self._owners[job] = self._deal.choice(self._members)
         self._share_lines()
         if placed := member.submit(job, now):
-            self._tell(member, job)
+            self._placed(job, now)
         return placed
 
     def due(self, now: float) -> Sequence[Job]:
+        while self._events and self._events[0][0] <= now:
+            _, peer, method, arguments = self._events.popleft()
+            method(peer, *arguments, now)
         self._share_lines()
-        # No replica hears of a change before the others.
-        members = self._deal.sample(self._members, len(self._members))
-        return [self._tell(member, job) for member in members for job in member.due(now)]
+        return [self._placed(job, now) for member in self._members for job in member.due(now)]
 
     def scrape(self, now: float) -> None:
         for member in self._members:
             member.scrape(now)
 
     def first_token(self, job: Job, now: float) -> None:
-        for member in self._told[job]:
-            member.first_token(job, now)
+        self._owners[job].first_token(job, now)
+        self._tell(self._owners[job], now, _Replica.first_token, job)
 
     def finish(self, job: Job, now: float) -> None:
-        for member in self._told.pop(job):
-            member.finish(job, now)
+        self._owners[job].finish(job, now)
+        self._tell(self._owners.pop(job), now, _Replica.finish, job)
+
+    def _placed(self, job: Job, now: float) -> Job:
+        owner = self._owners[job]
+        ticket = owner._tickets[job]
+        overdue = owner._views[job.pod].last_overdue is ticket
+        self._tell(owner, now, _Replica.adopt, job, ticket, job.pod, overdue)
+        return job
+
+    def _tell(self, owner: _Replica, now: float, method: Callable[..., None], *arguments: object) -> None:
+        peers = [member for member in self._members if self._shared and member is not owner]
+        self._events.extend((now + EVENT_SECONDS, peer, method, arguments) for peer in peers)
 
     def _share_lines(self) -> None:
         lines = [member.scheduler.waiting for member in self._members if self._shared]
         work = [line.work().get(MODEL, 0.0) for line in lines]
         for line, own in zip(lines, work, strict=True):
             line.elsewhere = {MODEL: sum(work) - own}
-
-    def _tell(self, owner: _Replica, job: Job) -> Job:
-        self._told[job] = self._members if self._shared else [owner]
-        for member in self._told[job]:
-            if member is not owner:
-                member.adopt(job, owner._tickets[job])
-        return job
 
 
 def _replay(trace: Trace, setup: Setup, count: int, shared: bool) -> Figures:
@@ -149,7 +158,9 @@ def offline(traces: Path | None) -> None:
     for name, trace, setup in _cases(traces):
         runs = [_replay(trace, setup, *fleet) for fleet in FLEETS.values()]
         rows.append([name, *(f"{run.hit_rate:.1%}, {run.goodput:.2f}" for run in runs), _verdict(*runs[:2])])
-    note = "Hit rate, and goodput in requests per second, on 8 simulated pods. Shared events arrive at once."
+    note = (
+        f"Hit rate, and goodput in requests/s, on 8 simulated pods. Events take {EVENT_SECONDS * 1e3:g} ms."
+    )
     table("Three replicas, in simulated time", ["Workload", *FLEETS, "2 points and 10%"], rows, note)
 
 
