@@ -119,7 +119,7 @@ def _candidate(cost: Cost) -> dict[str, Any]:
     return {
         "pod": cost.engine.name,
         "matched_tokens": round(cost.matched),
-        "requests": getattr(cost, "requests", None),
+        "requests": cost.requests,
         "starts_in_seconds": cost.starts_in,
         "cost_seconds": cost.total,
         "cost_parts": {part: getattr(cost, part) for part in _COST_PARTS},

@@ -126,6 +126,7 @@ async def probe_reporting(insight: Insight) -> None:
 
     async def ask(pod: Pod) -> None:
         request = {"prompt": "Hi", "max_tokens": 1}
+        insight.probes[pod] = insight.probes.get(pod, 0) + 1
         try:
             async with (
                 asyncio.timeout(TIMEOUT_SECONDS),
@@ -224,7 +225,7 @@ def _of_ledger(insight: Insight, engine: Engine) -> Iterator[tuple[str, str]]:
 
 def _of_counts(insight: Insight, engine: Engine, open_here: int) -> Iterator[tuple[str, str]]:
     lately, scrape = insight.lately(engine), engine.scrape
-    if _exceeds(lately.served, lately.sent):
+    if _exceeds(lately.served - insight.probes.get(insight.core.pool.owners[engine], 0), lately.sent):
         yield "counts_disagree", f"it answered {lately.served:,.0f} requests, and was sent {lately.sent:,}"
     elif scrape and scrape.running is not None and insight.core.unready() != "starting":
         held = scrape.running + (scrape.waiting or 0)

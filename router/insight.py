@@ -20,9 +20,12 @@ from scorer.advice import ACTIONS, Advice, advise
 from scorer.audit import Totals
 from scorer.breakdown import Breakdown, Tally
 from scorer.engine import Engine
+from scorer.events import Ticket
 from scorer.prompt import Api
 
 WINDOW_MINUTES: Final = 15
+# Requests are counted in batches, so that the code runs from the processor's cache.
+_BATCH: Final = 64
 
 
 class Mark(NamedTuple):
@@ -40,15 +43,19 @@ class Insight(Collector):
         self.core = core
         self.started_at = monotonic()
         self.decisions = Decisions(core)
-        self.reports_cached: WeakKeyDictionary[Pod, bool] = WeakKeyDictionary()
+        self.reports_cached: dict[Pod, bool] = {}
         """Whether a pod's usage has cached tokens, once one of its replies has shown."""
+        self.probes: WeakKeyDictionary[Pod, int] = WeakKeyDictionary()
+        """The requests that the doctor itself has sent."""
         self._breakdown = Breakdown(core.scheduler.engines)
+        self._uncounted: list[Ticket] = []
         self._tallies = deque([Tally()], maxlen=WINDOW_MINUTES)
         self._marks: dict[Engine, deque[Mark]] = {}
         core.observers.append(self._record)
         core.metrics.registry.register(self)
 
     def total(self) -> Tally:
+        self._count()
         return self._breakdown.read(monotonic())
 
     def recent(self) -> Tally:
@@ -72,12 +79,15 @@ class Insight(Collector):
         due_at = monotonic() + 60
         while True:
             await asyncio.sleep(min(1.0, self.core.config.probe_interval) / 2)
+            self._count()
             self._marks = {
                 engine: self._marks.get(engine)
                 or deque([Mark(0, _mark(engine).served, Totals())], maxlen=WINDOW_MINUTES)
                 for engine in self.core.scheduler.engines
                 if engine.scrape
             }
+            # A pod that has left the pool has no engines.
+            self.reports_cached = {pod: does for pod, does in self.reports_cached.items() if pod.engines}
             if monotonic() >= due_at:
                 due_at = monotonic() + 60
                 for engine, marks in self._marks.items():
@@ -102,15 +112,21 @@ class Insight(Collector):
         yield advice
 
     def _record(self, exchange: Exchange) -> None:
-        now = monotonic()
-        self.decisions.record(exchange, now)
+        self.decisions.record(exchange, monotonic())
         api, reply, pod = exchange.route.api, exchange.reply, exchange.pod
         if not (pod and reply and reply.started) or reply.failed or api is Api.OTHER:
             return
-        self._breakdown.record(exchange.tickets[-1], now)
+        self._uncounted.append(exchange.tickets[-1])
+        if len(self._uncounted) == _BATCH:
+            self._count()
         # Responses has the count whatever the pod's flags, and a stream cut short may lack it.
         if exchange.usage.prompt_tokens and api is not Api.RESPONSES and exchange.outcome == "ok":
             self.reports_cached[pod] = exchange.usage.cached_tokens is not None
+
+    def _count(self) -> None:
+        tickets, self._uncounted, now = self._uncounted, [], monotonic()
+        for ticket in tickets:
+            self._breakdown.record(ticket, now)
 
 
 def _mark(engine: Engine) -> Mark:

@@ -13,6 +13,8 @@ from typing import Final
 from scorer.chain import Chain, offset_of
 
 _MODELLED_PODS: Final = 4
+_REQUESTS_FOR_ONE_POD: Final = 2000
+"""After this many, one pod's share is sample enough."""
 _STRIDE: Final = 4
 """One block in this many is remembered."""
 _MOST_BLOCKS: Final = 32_768
@@ -53,12 +55,16 @@ class BlindPool:
         self.cached = 0.0
         self._caches = [_Cache() for _ in range(_MODELLED_PODS)]
         self._random = Random(0).random
+        self._requests = 0
         self._sampled_hits, self._sampled_reusable = 0.0, 1.0
 
     def record(self, chain: Chain, tokens: int, reusable: int, pods: int, capacity: float) -> None:
         """An unlimited cache would have served `reusable` of the prompt's `tokens`."""
         pod = int(self._random() * pods)
-        if pod >= _MODELLED_PODS:
+        self._requests += 1
+        if self._requests == _REQUESTS_FOR_ONE_POD:
+            del self._caches[1:]
+        if pod >= len(self._caches):
             self.cached += reusable * self._sampled_hits / self._sampled_reusable
             return
         hit = self._caches[pod].serve(chain, tokens, reusable, capacity)

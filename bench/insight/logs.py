@@ -136,6 +136,18 @@ def chat(writer, requests):
         yield body(notes.setdefault("system", writer.random.choice(systems)), history, tools=tools)
 
 
+def chat_with_a_reminder(writer, requests):
+    system, reminder = writer.text(400, 900), say("system", writer.text(40, 80))
+    for history, _ in writer.conversations(requests, 8):
+        yield body(system, [*history, reminder])
+
+
+def rag_in_messages(writer, requests):
+    system = writer.text(100, 300)
+    for documents in _retrieved(writer, requests):
+        yield body(system, [say("user", text) for text in (*documents.split("\n"), writer.text(8, 30))])
+
+
 def values_at_the_end(writer, requests):
     system = writer.text(300, 900)
     for history, _ in writer.conversations(requests, 1):
@@ -188,7 +200,9 @@ PLANTED = {
 CLEAN = {
     "chat": chat,
     "values at the end": values_at_the_end,
+    "chat with a closing reminder": chat_with_a_reminder,
     "RAG": rag,
+    "RAG, a document a message": rag_in_messages,
     "agents with alike results": agents_with_alike_results,
     "unrelated": unrelated,
 }

@@ -15,7 +15,7 @@ from router.insight import Insight
 from router.pod import Pod
 from router.routes import route_of
 
-_REQUESTS = 3000
+_REQUESTS = 6000
 _REPLY = b'{"usage":{"prompt_tokens":%d,"completion_tokens":9,"prompt_tokens_details":{"cached_tokens":%d}}}'
 
 
@@ -57,6 +57,6 @@ async def _run(pods, size, traced):
 
 def rows():
     yield "Pods", "Prompt", "CPU a request", "Memory held"
-    for pods, size in ((4, 2000), (8, 48_000), (8, 400_000), (256, 2000), (256, 400_000)):
+    for pods, size in ((4, 2000), (8, 48_000), (8, 400_000), (256, 2000)):
         seconds, held = (asyncio.run(_run(pods, size, traced)) for traced in (False, True))
         yield pods, f"{size // 1000} KB", f"{seconds * 1e6:.1f} µs", f"{held / 2**20:.0f} MiB"

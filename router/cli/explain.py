@@ -52,7 +52,7 @@ def _show(decision: dict[str, Any]) -> None:
                 table.add_row(
                     ("* " if each["pod"] == attempt["pod"] else "  ") + each["pod"],
                     f"{each['matched_tokens']:,}",
-                    "" if each["requests"] is None else f"{each['requests']:.0f}",
+                    f"{each['requests']:.0f}",
                     *(f"{part:.3f}" for part in (*each["cost_parts"].values(), each["cost_seconds"])),
                 )
             console.print(table)

@@ -23,6 +23,7 @@ from sim.traces.trace import Limits, Trace, TraceBuilder
 from sim.traces.workloads import WORKLOADS
 
 _SMALLEST_CACHE: Final = 1024
+_ALWAYS_TRIED: Final = 65_536
 _TTLS: Final = (1, 3, 10, 30, 60, 300, 600, 1800, 3600, 6 * 3600, 24 * 3600)
 _FIRST_TURNS: Final = (1, 2, 3, 4, 5, 6, 11, 21, 51, 101, math.inf)
 
@@ -143,8 +144,8 @@ def _with_facts_of(texts: Texts, order: Ints, reuse: Reuse) -> Reuse:
 
 
 def _sizes(reuse: Reuse) -> list[int]:
-    """Powers of two, up to the first that loses nothing."""
-    needed = int((reuse.distance + reuse.tokens + reuse.reply_tokens).max(initial=_SMALLEST_CACHE))
+    """Powers of two, at least up to the first that loses nothing."""
+    needed = int((reuse.distance + reuse.tokens + reuse.reply_tokens).max(initial=_ALWAYS_TRIED))
     return [1 << bits for bits in range(_SMALLEST_CACHE.bit_length() - 1, (needed - 1).bit_length() + 1)]
 
 

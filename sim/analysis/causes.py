@@ -49,7 +49,14 @@ class Causes:
         if not gaps or gaps[-1].equal_until <= matched:
             return
         last = gaps[-1]
-        continues = _continues(ours, theirs, gaps)
+        continues = sent.has_reply and _continues(ours, theirs, gaps)
+        if (
+            continues
+            and len(gaps) > 1
+            and last.equal_until == len(ours)
+            and TURN in ours[last.start : last.end]
+        ):
+            gaps.pop()  # The new turns, before a closing message that every request has.
         cause = None
         for gap in gaps:
             start, kind, field = _kind_of(sent, gap, continues, reordered_at)
@@ -95,8 +102,12 @@ def _continues(ours: bytes, theirs: bytes, gaps: list[Gap]) -> bool:
     for _ in range(3):
         turns.append(theirs.rfind(TURN, 0, max(0, turns[-1])))
     end, last, _, third_last = turns
-    return ours.count(TURN) > 2 and any(
-        (gap.their_end <= last + FRAME_BYTES and gap.their_end + gap.equal == end)
+    return any(
+        (
+            gap.their_end <= last + FRAME_BYTES
+            and gap.their_end + gap.equal == end
+            and gap.equal_until < len(ours)
+        )
         or gap.their_end <= third_last < last < gap.their_end + gap.equal
         for gap in gaps
     )

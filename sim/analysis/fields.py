@@ -29,7 +29,9 @@ class Sent:
 
     def __init__(self, api: Api, body: bytes) -> None:
         self._api, self._body = api, body
-        self.text = read_prompt(api, body).text
+        prompt = read_prompt(api, body)
+        self.text = prompt.text
+        self.has_reply = bool(prompt.chain and prompt.chain.previous)
 
     @cached_property
     def _request(self) -> dict[str, Any]:

@@ -155,7 +155,7 @@ def _money(bills: Sequence[Bill]) -> Iterator[Block]:
 
 
 def _dollars(amount: float) -> str:
-    return f"${amount:,.2f}" if amount >= 0.1 else f"${amount:.4f}"
+    return f"${amount:,.2f}" if amount >= 1 else f"${amount:.4f}"
 
 
 def _duration(seconds: float) -> str:

@@ -32,6 +32,7 @@ _KINDS: Final = [
         ),
         ("id", r"\b((?=[\w-]*\d)[\w-]{6,})"),
         ("id", rf"(?i:request|session|conversation|ticket|order|run)\b{_BETWEEN}([\w-]*\d[\w-]*)"),
+        ("user_name", r"\b(?:for|with) ([A-Z][a-z]+)\b"),
         ("user_name", r"\b([A-Z][a-z]+(?: [A-Z][a-z]+){1,2})\b"),
     )
 ]

@@ -7,7 +7,7 @@ from aiohttp import web
 from scorer.settings import Settings
 from sim.pod import Pod
 from tests.command import command
-from tests.harness import INSTANT, Faulty, answering, rig, words
+from tests.harness import INSTANT, Faulty, answering, rig, until, words
 from tests.valkey import free_port
 
 
@@ -92,6 +92,15 @@ async def test_without_a_probe_nothing_is_generated_and_replies_tell_instead():
         assert not router.pods[0].received
         await router.post("/v1/completions", prompt="Hello")
         assert await finding(router, "cached_tokens_off")
+
+
+async def test_its_own_probes_are_not_taken_for_traffic_that_bypasses_the_router():
+    async with rig(1, replace(INSTANT, report_cached_tokens=False)) as router:
+        for _ in range(12):
+            await doctor("--admin", router.admin_url)
+        await until(lambda: router.service.core.scheduler.engines[0].scrape.first_tokens == 12)
+        report = (await doctor("--admin", router.admin_url, "--json")).json
+    assert [each["check"] for each in report["findings"]] == ["cached_tokens_off"]
 
 
 async def test_a_ledger_that_drifts():
