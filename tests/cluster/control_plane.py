@@ -139,9 +139,9 @@ class Namespace:
     async def get(self, *what):
         return json.loads((await self.kubectl("get", *what, "-ojson")).stdout)
 
-    async def install(self, **values):
+    async def install(self, *options, **values):
         """Installs or upgrades the chart."""
-        arguments = ("upgrade", "--install", "prefix-router", CHART, "-f-")
+        arguments = ("upgrade", "--install", "prefix-router", CHART, "-f-", *options)
         return await self._tool("helm", *arguments, stdin=yaml.safe_dump(values))
 
     async def token(self, account):

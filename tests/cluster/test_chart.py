@@ -156,6 +156,13 @@ def test_a_new_redis_password_restarts_both_sides():
     assert router["annotations"]["checksum/redis"] == redis["annotations"]["checksum/password"]
 
 
+async def test_the_generated_password_outlasts_upgrades(namespace):
+    await namespace.install(**VLLM, replicas=2, redis={"bundled": {"memoryMiB": 256}})
+    password = (await namespace.get("secret/prefix-router-redis"))["data"]
+    await namespace.install("--reuse-values", replicas=3)
+    assert (await namespace.get("secret/prefix-router-redis"))["data"] == password
+
+
 async def test_the_service_account_may_only_list_and_watch_what_it_follows(namespace):
     async def permissions(where):
         account = f"--as=system:serviceaccount:{namespace.name}:prefix-router"
