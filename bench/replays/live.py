@@ -33,12 +33,13 @@ def live(lab: Lab) -> None:
         offline = lab.figures(case.by(router) for router in ROUTERS)
         for model, run in zip(offline, asyncio.run(_side_by_side(lab, case)), strict=True):
             gap = 100 * (run["hit_rate"] - model.hit_rate)
+            fair = run["blind"] <= run["requests"] / 100
             rows.append(
                 [
                     f"{load:g} C",
                     f"`{model.policy}`",
                     f"{run['hit_rate']:.1%} / {model.hit_rate:.1%}",
-                    f"{gap:+.1f}: {verdict(abs(gap) <= 3)}",
+                    f"{gap:+.1f}: {verdict(abs(gap) <= 3) if fair else '**void**'}",
                     *(
                         f"{run[name]:.2f} / {getattr(model, name):.2f}"
                         for name in ("goodput", "ttft_p50", "ttft_p99")
@@ -61,7 +62,7 @@ def live(lab: Lab) -> None:
         [*columns, "Failed", "Routed blind"],
         rows,
         "The routers are real; the pods are simulated. vllm-router routes a request blind when the pods take "
-        "over a second to tokenize it, which happens when this machine is busy.",
+        "over a second to tokenize it, which happens on a busy machine. Over 1% of those void its row.",
     )
 
 

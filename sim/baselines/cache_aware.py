@@ -58,10 +58,12 @@ class Smg(Baseline):
             pod
             for pod, report in enumerate(reports)
             if report.waiting < self.OVERLOAD_WAITING and report.pinned_share < self.OVERLOAD_PINNED
-        ] or list(self.pods)
+        ]
 
     def choose(self, job: Job, matches: list[int], now: float) -> int:
         pods, load = self._usable, self.in_flight
+        if not pods:
+            return self.cheapest(load)  # with every pod overloaded, it ignores the caches
         if holders := [pod for pod in _deepest_holders(job, matches) if pod in pods]:
             mean = sum(load[pod] for pod in pods) / len(pods)
             margin = min(BALANCE_REQUESTS, max(4, math.ceil(2 * math.sqrt(mean))))

@@ -81,6 +81,12 @@ def test_smg_spills_from_a_hot_pod():
     assert pods[:5] == [pods[0]] * 5 and pods[5] != pods[0]
 
 
+def test_smg_ignores_caches_when_every_pod_is_overloaded():
+    backlog = [(0, blocks(10_000 * n, 5000)) for n in range(1, 41)]
+    pods = pods_of("smg", *backlog, *[(11, blocks(0, 100))] * 4)
+    assert sorted(pods[-4:]) == [0, 0, 1, 1]
+
+
 @pytest.mark.parametrize(("policy", "joins"), [("dynamo", 1), ("lmetric", 0)])
 def test_dynamo_weighs_tokens_in_flight_and_lmetric_requests(policy, joins):
     one_large = (0, blocks(0, 2000), LONG_REPLY)
