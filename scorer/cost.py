@@ -28,7 +28,7 @@ from scorer.tree import Run
 _PREFILL_WEIGHT: Final = 6.0
 _EVICTION_WEIGHT: Final = 8.0
 # Fewer than a usual reply has, since the batch that a request joins soon changes.
-_DECODE_STEPS: Final = 48
+_DECODE_STEPS: Final = 64
 # Requests that bypass the router may be prefilling, and their size is unknown.
 _FOREIGN_WEIGHT: Final = 2.0
 # Memory is freed at the pace of real steps, and on a full engine those mostly carry prefill.
@@ -36,18 +36,18 @@ _BUSY_STEP_RATIO: Final = 4.0
 
 # A prefill stalls the engine's decodes. The newest of them gets a head start of quick steps first, so
 # that its tokens average this time even if its reply is short. Longer replies make the stall up later.
-_TOKEN_SECONDS_AIM: Final = 0.085
+_TOKEN_SECONDS_AIM: Final = 0.09
 _HARMLESS_STALL: Final = 0.1
 _MOST_HEAD_START_STEPS: Final = 20
 
-_SETTLE_FOR_SECONDS: Final = 0.3
+_SETTLE_FOR_SECONDS: Final = 0.5
 _OUTPUT_MEMORY: Final = 0.98
-_HOLD_WEIGHT: Final = 20.0
+_HOLD_WEIGHT: Final = 10.0
 
 _total: Final = attrgetter("total")
 
 
-class Cost(Struct, frozen=True, gc=False):
+class Cost(Struct, frozen=True):
     total: float
     engine: Engine
     matched: float
@@ -99,7 +99,8 @@ class Pricer:
         held, running = matches(path)
         tokens = ticket.prompt_tokens
         common = min(tokens, self._affinity.common_tokens(path, len(engines))) if self._spreads else 0.0
-        uncommon_work, cold_work = prefill_work(common, tokens), prefill_work(0, tokens)
+        uncommon_work = prefill_work(common, tokens)
+        priced, reference_work = common, uncommon_work
         needs = tokens + self.expected_output(ticket)
         own_step = TOKEN_SECONDS + CONTEXT_SECONDS * tokens
         eviction_rate = self._eviction_weight * TOKEN_SECONDS
@@ -112,7 +113,10 @@ class Pricer:
             matched = held.get(ledger, 0.0) if engine.caching else 0.0
             if matched > tokens:
                 matched = tokens
-            work = (prefill_work(matched, tokens) if matched else cold_work) * speed.prefill
+            # Most engines hold the same prefix as the one before.
+            if matched != priced:
+                priced, reference_work = matched, prefill_work(matched, tokens)
+            work = reference_work * speed.prefill
             step = engine.step_work * speed.decode
             queue = starts_in = hold = 0.0
             if engine.in_flight:

@@ -30,6 +30,7 @@ UNKNOWN_CACHE_TOKENS: Final = 262_144
 UNKNOWN_BLOCK_TOKENS: Final = 16
 SCRAPE_STALE_SECONDS: Final = 10.0
 _POSITION_ERROR: Final = 0.02
+_FIRST_GUESS_ERROR: Final = 0.4
 _MOST_GUESSED_SHARE: Final = 0.3
 _GAUGE_NOISE: Final = 1.4
 
@@ -111,7 +112,8 @@ class Engine(Load):
         claim = ticket.claim = Claim(ticket.model, chain, tokens, predicted, now, ticket.leaf)
         for run in path:
             if copy := run.copies.get(ledger):
-                claim.steps, claim.doubt = ledger.depths(path), run.doubt + _POSITION_ERROR * matched
+                error = _POSITION_ERROR if run.measured or run.anchored else _FIRST_GUESS_ERROR
+                claim.steps, claim.doubt = ledger.depths(path), run.doubt + error * matched
                 claim.oldest_at = now if copy.pins else copy.released_at
                 break
         self.audit.open(claim)

@@ -18,6 +18,7 @@ REMEMBERED_CAPACITIES: Final = 8
 TOKENS_PER_COPY: Final = 128
 """Memory bound: a ledger keeps one queued copy for this many tokens of capacity, or `_MIN_COPIES`."""
 _MIN_COPIES: Final = 1024
+_SURELY_EVICTED: Final = 1.5
 
 
 class Copy:
@@ -278,7 +279,8 @@ def matches(path: list[Run]) -> tuple[dict[Ledger, float], dict[Ledger, float]]:
         for ledger, copy in run.copies.items():
             if copy.pins and ledger not in pinned:
                 # More is pinned than fits, so requests are queued, and the later ones will push this out.
-                if min(ledger.pinned, ledger.intake - copy.pinned_after) > 1.5 * ledger.capacity:
+                most = _SURELY_EVICTED * ledger.capacity
+                if ledger.pinned > most and ledger.intake - copy.pinned_after > most:
                     continue
                 pinned[ledger] = end
             if ledger in held:
@@ -288,7 +290,8 @@ def matches(path: list[Run]) -> tuple[dict[Ledger, float], dict[Ledger, float]]:
                     held[ledger] = min(end, copy.reach) - copy.gone
             elif copy.pins or copy.reach >= end:
                 # Where prompts part is known only roughly: the nearest engine block within doubt counts.
-                held[ledger] = end + min(doubt, ledger.block_tokens / 2)
+                half_block = ledger.block_tokens / 2
+                held[ledger] = end + (doubt if doubt < half_block else half_block)
             elif copy.reach > run.parent.end:
                 held[ledger] = copy.reach
     return held, pinned
@@ -297,6 +300,11 @@ def matches(path: list[Run]) -> tuple[dict[Ledger, float], dict[Ledger, float]]:
 def seen(path: list[Run]) -> float:
     """The most of a prompt's tokens that any ledger holds or remembers."""
     for run in path:
+        most = 0.0
+        for copy in run.copies.values():
+            if copy.pins or copy.reach >= run.end:
+                return run.end
+            most = max(most, copy.reach)
         if run.copies:
-            return min(run.end, max(math.inf if copy.pins else copy.reach for copy in run.copies.values()))
+            return max(most, run.parent.end)
     return 0.0

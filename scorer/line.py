@@ -22,9 +22,9 @@ from scorer.settings import Settings
 # Waiting this long makes a request look half as dear. Patience, not this, bounds the wait.
 _AGEING_SECONDS: Final = 90.0
 # Without overload a request waits only while its first token can still come this soon.
-_PROMPT_SECONDS: Final = 3.5
-_USUAL_BACKLOG_SECONDS: Final = 3.0
-_PATIENCE_PER_BACKLOG: Final = 0.6
+_PROMPT_SECONDS: Final = 4.0
+_USUAL_BACKLOG_SECONDS: Final = 2.0
+_PATIENCE_PER_BACKLOG: Final = 0.75
 _PATIENCE_PER_HOLD: Final = 2.0
 _LOOK_AGAIN_SECONDS: Final = 0.5
 _MOST_PASSED_OVER: Final = 6.0

@@ -11,7 +11,7 @@ from scorer.events import Ticket
 from scorer.speed import CONTEXT_SECONDS, STEP_SECONDS, STEP_TOKENS, TOKEN_SECONDS, Slowness
 
 # An engine takes the next request this much reference work before it runs out, so that small ones batch.
-_LOOKAHEAD: Final = 0.1
+_LOOKAHEAD: Final = 0.15
 _QUEUEING_FACTOR: Final = 1.25
 _QUEUEING_SECONDS: Final = 0.05
 

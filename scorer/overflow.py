@@ -16,8 +16,8 @@ from scorer.events import Ticket
 from scorer.speed import CONTEXT_SECONDS
 
 # An overflow queue may be this many times the part of the fair wait that is over the threshold.
-_CONCENTRATION: Final = 2.5
-_THRESHOLD_SECONDS: Final = 6.0
+_CONCENTRATION: Final = 3.0
+_THRESHOLD_SECONDS: Final = 7.0
 _QUEUE_WEIGHT: Final = 0.1
 # A decode's share of an engine's time, with the steps' fixed cost, over that of reading its context.
 _DECODE_OVERHEAD: Final = 1.4

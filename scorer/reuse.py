@@ -15,8 +15,8 @@ _YOUTH: Final = 0.3
 _YOUTH_SECONDS: Final = 30.0
 _PROTECTED_RETURNS: Final = 0.6
 _LIKELY: Final = 0.7
-_REASSESS_SHARE: Final = 0.02
-_AT_RISK: Final = 0.2
+_REASSESS_SHARE: Final = 0.03
+_AT_RISK: Final = 0.25
 """The share of a cache, from its old end, that new blocks are taken to displace."""
 
 

@@ -172,7 +172,7 @@ class Scheduler:
             ticket.seen_tokens = seen(path)
             self._reuse.learn(path, now)
         engine.start(ticket, path, best.matched, self._pricer.expected_output(ticket), now)
-        self._reuse.placed(engine, ticket.prompt_tokens - ticket.shared_tokens, now)
+        self._reuse.placed(engine, ticket.prompt_tokens - ticket.predicted_tokens, now)
         if engine.last_overdue is ticket and "recall" not in self.settings.without:
             self._recaller.queues[engine] = None
 

@@ -24,6 +24,7 @@ _FRAME_TOKENS: Final = 8
 
 class Run:
     __slots__ = (
+        "anchored",
         "born",
         "branches",
         "children",
@@ -53,6 +54,8 @@ class Run:
         self.doubt = 0.0
         """How far off `end` may be, at a branch point."""
         self.measured = False
+        self.anchored = False
+        """Whether it was measured before it was last extended, so that its older part is known."""
         self.computed = False
         """Whether some engine has finished prefilling it."""
         self.children: dict[int, Run] | None = None
@@ -181,7 +184,7 @@ def _extend(leaf: Run, chain: Chain, turn: Turn, tokens_per_byte: float) -> Run:
     leaf.hashes = chain.hashes[leaf.first_block :]
     leaf.end += (chain.size - turn.size) * tokens_per_byte
     leaf.end_byte = chain.size
-    leaf.measured = False
+    leaf.anchored, leaf.measured = leaf.measured, False
     leaf.uses += 1
     return leaf
 
