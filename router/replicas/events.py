@@ -63,7 +63,7 @@ class Hello(_Compact, frozen=True, tag=4):
     """Someone will read from here on, knowing nothing earlier. Each replica answers with `Running`."""
 
     cut_off: bool = False
-    """The sender has been out of touch, so each replica also sends its ledgers."""
+    """The sender has missed events, so each replica also sends its ledgers."""
     checkpoint: bool = False
     """The sender is about to write a checkpoint."""
 

@@ -143,9 +143,12 @@ class Link:
                 or now - self._checkpoint_at > CHECKPOINT_SECONDS
             )
             ours = due and self._mark is None and all(self.name < peer for peer in self.peers.alive)
-            if (ours or self.peers.lost_track) and not self.peers.catching_up:
+            if self.peers.catching_up:
+                continue
+            missed = self.peers.found_missed_engines()
+            if ours or missed or self.peers.lost_track:
                 self.peers.lost_track = False
-                self.outbox.add(Hello(checkpoint=ours))
+                self.outbox.add(Hello(cut_off=missed, checkpoint=ours))
 
     async def _read(self, position: bytes) -> None:
         peers, pace = self.peers, _Pace()

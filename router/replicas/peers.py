@@ -35,7 +35,6 @@ class Peers:
         self._scheduler, self._codebook = scheduler, codebook
         self._engines: dict[str, Engine] = {}
         self._missed: FIFOCache[str, bool] = FIFOCache(_MOST_MISSED)
-        """Engines that were sent requests before this replica knew them."""
 
     @property
     def in_flight(self) -> int:
@@ -76,11 +75,15 @@ class Peers:
 
     def merge(self, event: Holds, at: float) -> None:
         engine = self._engine(event.engine)
-        if engine and (self._missed.pop(event.engine, False) or self.catching_up or not event.routine):
+        if engine and (self.catching_up or not event.routine):
             if self.catching_up:
                 snapshot.calibrate(engine, event.snapshot)
             snapshot.merge(self._scheduler, engine, event.snapshot, at)
             _forget_last_life(engine)
+
+    def found_missed_engines(self) -> bool:
+        """True, once, for engines that were sent requests before this replica discovered them."""
+        return sum(self._missed.pop(engine.name, False) for engine in self._scheduler.engines) > 0
 
     def caught_up(self) -> None:
         self.catching_up = self.lost_track = False

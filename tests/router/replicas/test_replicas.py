@@ -258,14 +258,13 @@ async def test_two_pools_share_one_redis(replica, valkey, pods, stack):
     assert len(await valkey.call("KEYS", "*")) == 3
 
 
-async def test_a_pod_that_was_discovered_late_is_filled_in(replica, valkey, pods, stack, monkeypatch):
+async def test_a_pod_that_was_discovered_late_is_filled_in(replica, valkey, pods, stack):
     first = await replica()
     slow = await stack.enter_async_context(router_for(pods[:1], redis=valkey.url, pool_name="pool"))
     conversations = await begin(first, range(8))
     await until(lambda: engines(slow)[0].requests == engines(first)[0].requests)
     slow.service.core.pool.update(Endpoint(url) for url in first.service.core.pool.pods)
     await until(lambda: len(slow.service.core.pool.ready) == 4)
-    monkeypatch.setattr(link, "CHECKPOINT_SECONDS", 0.5)
     await agree(first, slow)
     assert await all_remembered(slow, conversations)
 
