@@ -1,6 +1,7 @@
 """Finds the field of a request body that a byte of its prompt came from."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import cached_property
 from typing import Any, Final, NamedTuple
 
@@ -35,7 +36,13 @@ class Sent:
 
     @cached_property
     def _request(self) -> dict[str, Any]:
-        return msgspec.json.decode(self._body, type=dict[str, Any])
+        # Fields that make no part of the prompt may hold anything, even numbers that cannot be read.
+        fields = msgspec.json.decode(self._body, type=dict[str, msgspec.Raw])
+        request = {}
+        for name, value in fields.items():
+            with suppress(msgspec.DecodeError, RecursionError):
+                request[name] = msgspec.json.decode(value)
+        return request
 
     @cached_property
     def tools(self) -> bytes:

@@ -98,6 +98,13 @@ def test_the_field_is_named_on_every_api(analyze, shape, path):
     assert (breaker["path"], breaker["offset"], breaker["kind"]) == (path, 6, "timestamp")
 
 
+def test_fields_outside_the_prompt_may_hold_anything(tmp_path):
+    writer = Writer(0)
+    rules, log = writer.text(400), tmp_path / "log.jsonl"
+    log.write_text("".join(f'{{"x": 1e999, "prompt": "{writer.uuid()} {rules}"}}\n' for _ in range(9)))
+    assert command("analyze", log, "--json").json["breakers"][0]["kind"] == "id"
+
+
 def test_prompts_for_different_tenants_are_not_compared(analyze):
     writer = Writer(0)
     rules = writer.text(400)
