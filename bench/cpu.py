@@ -7,7 +7,7 @@ from statistics import median
 import uvloop
 
 from bench.replays.markdown import table, verdict
-from bench.rig.load import CHAT, Load, body, turns
+from bench.rig.load import CHAT, WORDS, Load, body, turns
 from bench.rig.pods import instant_pods
 from bench.rig.process import leave_last_core
 from bench.rig.routers import OURS, pinned_router
@@ -21,6 +21,8 @@ WORK = [
     ("400 KB prompt, 200 messages", lambda: body(messages=turns(400_000, 200)), {}, 0.75),
     ("48 KB prompt", lambda: body(messages=turns(48_000)), {}, 1.0),
     ("2 KB prompt", lambda: body(messages=turns(2_000)), {}, 2.0),
+    ("400 KB of plain words", lambda: body(messages=turns(400_000, source=WORDS)), {}, 0.5),
+    ("48 KB of plain words", lambda: body(messages=turns(48_000, source=WORDS)), {}, 1.0),
     (
         "one streamed chunk, 300 streams",
         lambda: body(pace=[10_000, 0.025], stream=True, messages=turns(200)),
@@ -70,7 +72,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--peers", nargs="*", choices=ROUTERS[1:], default=ROUTERS[1:])
     parser.add_argument("--only", default="", help="run the work whose name has this in it")
-    parser.add_argument("--seconds", type=float, default=2)
+    parser.add_argument("--seconds", type=float, default=1.5)
     parser.add_argument("--rounds", type=int, default=3)
     given = parser.parse_args()
     chosen = [each for each in WORK if given.only in each[0]]

@@ -1,7 +1,6 @@
 """The router with many pods, many streams, full ledgers and hostile bodies: `make bench-scale`."""
 
 import asyncio
-import io
 import json
 import resource
 from collections import Counter
@@ -124,7 +123,7 @@ def hostile_bodies():
     def chat(messages):
         return b'{"model":"m","messages":%b}' % messages
 
-    yield "1 GiB, without a declared length", (bytes(MIB) for _ in range(1024))
+    yield "1 GiB, without a declared length", 1024 * MIB
     yield "60 MiB of text", chat(b'[{"role":"user","content":"%b"}]' % (b"abc " * 15 * MIB))
     yield (
         "60 MiB of text and one emoji",
@@ -140,6 +139,12 @@ def hostile_bodies():
 
 
 async def hostile(cap_mib=2048):
+    async def send(data):
+        if isinstance(data, int):
+            return await status_of(http, url, pieces(bytes(MIB) for _ in range(data // MIB)))
+        parts = (data[at : at + MIB] for at in range(0, len(data), MIB))
+        return await status_of(http, url, pieces(parts), {"Content-Length": str(len(data))})
+
     async def pieces(parts):
         for part in parts:
             yield part
@@ -154,8 +159,7 @@ async def hostile(cap_mib=2048):
             with open(f"/proc/{pid}/clear_refs", "w") as control:
                 control.write("5")  # resets the peak
             cpu, began = cpu_seconds(pid), monotonic()
-            sent = (io.BytesIO(data) if isinstance(data, bytes) else pieces(data) for data in bodies)
-            statuses = Counter(await asyncio.gather(*(status_of(http, url, data) for data in sent)))
+            statuses = Counter(await asyncio.gather(*map(send, bodies)))
             answer = ", ".join(
                 f"{s} ({n})" if len(bodies) > 1 else str(s) for s, n in sorted(statuses.items())
             )

@@ -25,7 +25,7 @@ from bench.rig.load import (
     turns,
 )
 from bench.rig.pods import instant_pods
-from bench.rig.process import memory_mib, running
+from bench.rig.process import cpu_seconds, memory_mib, running
 from bench.rig.report import run_sections
 from bench.rig.routers import pinned_router
 from router.launch import launch_router, read_metrics
@@ -106,7 +106,10 @@ async def line(sent=5000):
         memory = memory_mib(pid)
         for task in sending:
             task.cancel()
-        hang_up = await slowest_health(router.admin_url, 2)
+        cpu = cpu_seconds(pid)
+        while (await read_metrics(router.admin_url)).total("requests_in_flight"):
+            await asyncio.sleep(0.1)
+        hang_up = cpu_seconds(pid) - cpu
     figures = [f"{sent:,}", f"{waiting:,.0f}", statuses[429], f"{share:.2f}", f"{memory:.0f}"]
     table(
         "A full waiting line",
@@ -117,7 +120,7 @@ async def line(sent=5000):
             "CPU (cores)",
             "Memory (MiB)",
             "Slowest health check (ms)",
-            "As all hang up (ms)",
+            "CPU as all hang up (ms)",
         ],
         [[*figures, f"{slowest * 1000:.0f}", f"{hang_up * 1000:.0f}"]],
     )
@@ -161,11 +164,11 @@ async def commands():
                     seconds = await seconds_for(*command, "--admin-url", router.admin_url)
                     times.setdefault(f"`{command[0]}`, on as many", []).append(seconds)
     with tempfile.TemporaryDirectory() as folder:
-        for count in (500, 5000):
+        for count in (250, 2500):
             write_trace(trace := Path(folder, f"{count}.jsonl"), count)
             for command in ("analyze", "replay", "tune"):
                 seconds = await seconds_for(command, str(trace))
-                times.setdefault(f"`{command}`, 500 or 5,000 requests", []).append(seconds)
+                times.setdefault(f"`{command}`, 250 or 2,500 requests", []).append(seconds)
     times["`--help`"] = [await seconds_for("--help")]
     times["`demo`"] = [await seconds_for("demo")]
     rows = [[name, *(f"{value:.1f}" for value in values), ""][:3] for name, values in times.items()]

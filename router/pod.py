@@ -46,6 +46,7 @@ class Pod:
         self._dispatcher = dispatcher
         self._owners = owners
         self._serves: Container[str | None] | None = None
+        self._checked = False
         self._failures = 0
         self._ejection_seconds = _FIRST_EJECTION_SECONDS
         self._avoidance: asyncio.TimerHandle | None = None
@@ -83,8 +84,8 @@ class Pod:
     def set_healthy(self, healthy: bool, reason: str = "", refused: bool = False) -> None:
         # A server that refuses connections may be finishing its requests before it exits.
         self.stuck_at = math.inf if healthy or refused else min(self.stuck_at, monotonic())
-        if healthy != self.healthy:
-            self.healthy = healthy
+        if healthy != self.healthy or not self._checked:
+            self.healthy, self._checked = healthy, True
             log("pod is up", pod=self.name) if healthy else warn("pod is down", pod=self.name, reason=reason)
             self.publish()
 
@@ -94,7 +95,8 @@ class Pod:
             engine.reset()
 
     def scraped(self, page: Page) -> None:
-        if not page.engines:
+        # A pod with no engines has left the pool, and a late probe must not bring it back.
+        if not page.engines or not self.engines:
             return
         if page.engines.keys() != self.engines.keys():
             # A page cut short must not pass for a pod that lost a rank.

@@ -11,7 +11,7 @@ import aiohttp
 import msgspec
 
 from router.config import MIB, Config
-from router.logs import warn
+from router.logs import log_fault, warn
 from router.pod import Pod
 from router.scrape import read_page
 from router.upstream import KEEPALIVE_SECONDS
@@ -98,7 +98,11 @@ class Prober:
         while True:
             await asyncio.sleep(self._interval * intervals() * random.uniform(0.9, 1.1))
             if pod.healthy or probe == self.check_health:
-                await probe(pod)
+                try:
+                    await probe(pod)
+                except Exception:
+                    # A fault in one probe must not end them all.
+                    log_fault("probe failed", pod=pod.name)
 
     async def check_health(self, pod: Pod) -> None:
         # A second try at once keeps one lost packet from taking a pod out.

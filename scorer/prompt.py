@@ -285,7 +285,13 @@ class _Page:
             elif kind == "tool_result":
                 result = part.get("content") or []
                 pieces.append(f"\x01{part.get('tool_use_id')}\x01")
-                self._add_parts([result] if isinstance(result, str) else result)
+                if isinstance(result, str):
+                    pieces.append(result)
+                else:
+                    self._add_parts(result)
+            elif kind == "tool_use":
+                call = {"id": part.get("id"), "name": part.get("name"), "arguments": part.get("input")}
+                pieces.append(_json(call).decode())
             elif kind == "thinking":
                 pieces.append(part.get("thinking") or "")
             elif kind in _MEDIA_PARTS:

@@ -20,6 +20,7 @@ USES = 4
 """Each prompt is sent this many times in a row."""
 # Prose and code, with the line breaks and quotes that JSON has to escape.
 ENGLISH = "".join(topics.values()).encode("ascii", "ignore").decode() * 3
+WORDS = " ".join(filter(str.isalpha, ENGLISH.split()))
 _RANDOM = Random(0)
 
 
@@ -122,7 +123,7 @@ async def core_share(pid, work):
     return (cpu_seconds(pid) - cpu) / (monotonic() - began), result
 
 
-async def status_of(http, url, data):
-    async with http.post(url, data=data) as response:
+async def status_of(http, url, data, headers=None):
+    async with http.post(url, data=data, headers=headers) as response:
         await response.read()
         return response.status

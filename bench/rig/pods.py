@@ -83,16 +83,18 @@ class Pod:
         if not pace:
             return _json(self.replies[path] % (tokens - cached * (path == "/v1/messages"), cached))
         self.running += 1
+        response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
         try:
-            response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
             await response.prepare(request)
             for _ in range(int(pace[1])):
                 await response.write(EVENT)
                 await asyncio.sleep(float(pace[2]))
             await response.write_eof(b"data: [DONE]\n\n")
-            return response
+        except ConnectionError:
+            pass
         finally:
             self.running -= 1
+        return response
 
     def _render(self, body):
         """vllm-router asks for a prompt's token ids before it routes."""

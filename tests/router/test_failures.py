@@ -250,3 +250,23 @@ async def test_a_new_incarnation_empties_the_ledger_and_a_blip_keeps_it():
 async def test_the_ledger_takes_its_size_from_the_pod():
     async with rig(1, replace(INSTANT, blocks=501, block_size=32)) as router:
         assert await router.metric("pod_ledger_capacity_tokens") == 500 * 32
+
+
+async def test_a_probe_that_ends_after_its_pod_has_left_does_not_bring_it_back():
+    async with rig(1) as router:
+        pool = router.service.core.pool
+        (pod,) = pool.pods.values()
+        pod.set_healthy(False)
+        pool.update([])
+        await pool.recheck(pod)
+        assert not router.service.core.scheduler.engines
+
+
+async def test_a_pod_that_is_down_from_the_start_is_logged_once(caplog):
+    pod = Faulty()
+    pod.faults["/health"] = answering(503)
+    async with rig([pod]):
+        await until(lambda: len(pod.probes) > 5)
+    assert [record.fields["reason"] for record in caplog.records if record.msg == "pod is down"] == [
+        "status 503"
+    ]
