@@ -13,8 +13,6 @@ from sim.replay.setup import Setup
 from sim.traces.load import load_trace
 from tests.harness import rig
 
-PODS = 4
-
 
 async def converse(router, writer, systems, turns, stream=False, echo=True, pause=0.0):
     """One conversation. Without `echo` the client sends back other replies than it was given."""
@@ -32,7 +30,9 @@ async def converse(router, writer, systems, turns, stream=False, echo=True, paus
         await asyncio.sleep(writer.random.uniform(0, 2 * pause))
 
 
-async def live_and_replayed(file, conversations, turns, cache_tokens, time_scale=0.1, at_once=12, **client):
+async def live_and_replayed(
+    file, conversations, turns, cache_tokens, time_scale=0.1, at_once=12, pods=4, **client
+):
     """The two hit rates. The live one is from the pods' own counters."""
     writer = Writer(0)
     systems = [writer.text(300, 1500) for _ in range(6)]
@@ -45,10 +45,10 @@ async def live_and_replayed(file, conversations, turns, cache_tokens, time_scale
         async with slots:
             await converse(router, Writer(number + 1), systems, turns, **client)
 
-    async with rig(PODS, pod, capture=file) as router:
+    async with rig(pods, pod, capture=file) as router:
         await asyncio.gather(*map(one, range(conversations)))
         stats = [each.engines[0].stats() for each in router.pods]
-    setup = Setup(pods=PODS, profile=Profile(cache_tokens=cache_tokens), speed=time_scale)
+    setup = Setup(pods=pods, profile=Profile(cache_tokens=cache_tokens), speed=time_scale)
     jobs = replay(load_trace([file]), "default", setup).jobs
     replayed = sum(job.cached_tokens for job in jobs) / sum(job.request.prompt_tokens for job in jobs)
     return sum(each.hits for each in stats) / sum(each.queries for each in stats), replayed
@@ -62,6 +62,8 @@ RUNS = {
     "Chats": _CHATS,
     "Chats with rewritten replies": _CHATS | {"echo": False},
     "Chats, streamed with no usage": _CHATS | {"stream": True},
+    "Chats with pauses, one pod, cache too small": _EVICTING
+    | {"conversations": 25, "cache_tokens": 20_000, "at_once": 13, "pause": 2, "pods": 1},
     "Chats with pauses, caches too small": _EVICTING | {"cache_tokens": 16_000, "at_once": 50, "pause": 2},
     "Chats without pauses, caches full of running requests": _EVICTING
     | {"cache_tokens": 8000, "at_once": 20},
