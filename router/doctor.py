@@ -16,6 +16,7 @@ from router.pod import Pod
 from router.pool import Endpoint
 from router.probes import FAILURES, TIMEOUT_SECONDS, new_session
 from router.reply import Reply
+from scorer.advice import ROUNDING_TOKENS
 from scorer.engine import SCRAPE_STALE_SECONDS, Engine
 from scorer.prompt import Api
 
@@ -211,12 +212,13 @@ def _of_pod(insight: Insight, pod: Pod) -> Iterator[tuple[str, str]]:
 
 
 def _of_ledger(insight: Insight, engine: Engine) -> Iterator[tuple[str, str]]:
-    audit, size = insight.lately(engine).audit, engine.ledger.capacity
+    (sent, _, audit), size = insight.lately(engine), engine.ledger.capacity
+    wrong = audit.false_hits + audit.false_misses - ROUNDING_TOKENS * sent
     settings, room = insight.core.config.scheduler, engine.scrape and engine.scrape.cache_tokens
     fixed = settings.ledger_tokens and not settings.ledger_adapts
     if fixed and room and not 1 / _LEDGER_TOLERANCE < size / room < _LEDGER_TOLERANCE:
         yield "ledger_size", f"{size:,.0f} tokens, for a cache of {room:,}"
-    if audit.prompt >= _TOKENS_TO_JUDGE and audit.false_hits + audit.false_misses > _DRIFT * audit.prompt:
+    if audit.prompt >= _TOKENS_TO_JUDGE and wrong > _DRIFT * audit.prompt:
         hits, misses = audit.false_hits / audit.prompt, audit.false_misses / audit.prompt
         yield "ledger_drift", f"{hits:.0%} of prompt tokens were false hits and {misses:.0%} false misses"
     if audit.wipes:

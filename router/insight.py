@@ -66,7 +66,7 @@ class Insight(Collector):
         if any(engine.scrape and not engine.scrape.caching for engine in self.core.scheduler.engines):
             return Advice("more_cache", "Prefix caching is off on a pod. Give vLLM --enable-prefix-caching.")
         recent = self.recent()
-        return advise(recent.tokens, recent.unpredicted)
+        return advise(recent.tokens, recent.unpredicted, recent.predictions)
 
     def lately(self, engine: Engine) -> Mark:
         now = _mark(engine)

@@ -11,6 +11,8 @@ _USUAL_NEW_SHARE: Final = 0.5
 _AVOIDABLE: Final = 0.5
 # A wrong ledger also sends requests to the wrong pod, and that loss is counted as eviction.
 _LEDGER_WEIGHT: Final = 2.0
+ROUNDING_TOKENS: Final = 16
+"""The router sees bytes, so a prediction can be this far off with a ledger of the right size."""
 
 
 class Advice(NamedTuple):
@@ -18,13 +20,13 @@ class Advice(NamedTuple):
     text: str
 
 
-def advise(tokens: Fates, unpredicted: int = 0) -> Advice:
-    """`unpredicted` is the number of cached tokens that the ledger did not expect."""
+def advise(tokens: Fates, unpredicted: int = 0, predictions: int = 0) -> Advice:
+    """The arguments are those of a `Tally`."""
     total = sum(tokens)
     if not total:
         return Advice("nothing", "No prompts have been served yet.")
     cached, new, evicted, elsewhere, short, undelivered = tokens.shares().values()
-    surprises = unpredicted / total
+    surprises, rounding = unpredicted / total, ROUNDING_TOKENS * predictions / total
     options = [
         (
             _WORTH_ACTING_ON,
@@ -44,13 +46,13 @@ def advise(tokens: Fates, unpredicted: int = 0) -> Advice:
             "passed over for its load.",
         ),
         (
-            _LEDGER_WEIGHT * undelivered,
+            _LEDGER_WEIGHT * (undelivered - rounding),
             "ledger_size",
             f"A smaller ledger would help most: {undelivered:.0%} of prompt tokens were predicted cached and "
             "were not. Set --ledger-tokens to auto, or to the size that `prefix-router tune` finds.",
         ),
         (
-            _LEDGER_WEIGHT * surprises,
+            _LEDGER_WEIGHT * (surprises - rounding),
             "ledger_size",
             f"A larger ledger would help most: {surprises:.0%} of prompt tokens were cached though it did "
             "not expect them. Set --ledger-tokens to auto, or to the size that `prefix-router tune` finds. "

@@ -66,10 +66,11 @@ class Tally(NamedTuple):
     """Of the cached tokens, those that the ledger did not expect."""
     blind: float = 0.0
     """The tokens that cache-blind routing would have served from cache: an estimate."""
+    predictions: int = 0
+    """The requests for which a hit was predicted."""
 
     def since(self, earlier: "Tally") -> "Tally":
-        tokens = Fates(*map(sub, self.tokens, earlier.tokens))
-        return Tally(tokens, self.unpredicted - earlier.unpredicted, self.blind - earlier.blind)
+        return Tally(Fates(*map(sub, self.tokens, earlier.tokens)), *map(sub, self[1:], earlier[1:]))
 
 
 @dataclass(slots=True)
@@ -103,7 +104,7 @@ class Breakdown:
         self._engines = engines
         self._accounts: dict[Engine, _Account] = {}
         self._tokens: tuple[int, ...] = Fates()
-        self._unpredicted = 0
+        self._unpredicted = self._predictions = 0
         self._blind = BlindPool()
 
     def record(self, ticket: Ticket, now: float) -> None:
@@ -115,6 +116,7 @@ class Breakdown:
         # No pod holds more than was seen, so most requests need no search of the pool.
         best = int(max(map(_MATCHED, ticket.costs), default=0) + 0.5) if seen >= predicted + block else 0
         account = self._accounts.get(engine) or self._open(engine, now)
+        self._predictions += predicted > 0
         if reported is None:
             presumed = predicted if predicted < prompt else prompt
             if account.scrape is not engine.scrape:
@@ -146,7 +148,7 @@ class Breakdown:
             self._settle(engine, account)
             if engine not in present:
                 del self._accounts[engine]
-        return Tally(Fates(*self._tokens), self._unpredicted, self._blind.cached)
+        return Tally(Fates(*self._tokens), self._unpredicted, self._blind.cached, self._predictions)
 
     def _open(self, engine: Engine, now: float) -> _Account:
         if len(self._accounts) > 2 * len(self._engines):

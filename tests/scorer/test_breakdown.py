@@ -47,6 +47,12 @@ def test_the_advice_names_the_largest_avoidable_loss(fates, unpredicted, action)
     assert advise(fates, unpredicted).action == action
 
 
+def test_short_prompts_that_are_each_a_block_off_do_not_blame_the_ledger():
+    fates = Fates(cached=100 * 208, new=100 * 76, undelivered=100 * 16)
+    assert advise(fates, predictions=100).action == "nothing"
+    assert advise(fates, predictions=2).action == "ledger_size"
+
+
 @pytest.fixture(scope="module")
 def chat():
     return load_trace(["chat"], Limits(max_turns=3))
