@@ -39,6 +39,9 @@ class _DealtReplay(LiveReplay):
     async def _send(self, job: Job) -> None:
         self._url = self._deal.choice(self._urls)
         await super()._send(job)
+        # Once the last conversation has begun, later requests are not measured.
+        while self._arrivals.full_until < math.inf and self._arrivals.next_at < math.inf:
+            self._arrivals.pop()
 
 
 async def live() -> None:
