@@ -113,7 +113,8 @@ async def health():
         pinned_router(pods) as router,
         Load(router.url + CHAT, lambda: body(messages=turns(1_000_000))),
     ):
-        slowest = await slowest_health(router.admin_url, 5)
+        # From a thread, so that the wait for this busy loop is not counted.
+        slowest = await asyncio.to_thread(asyncio.run, slowest_health(router.admin_url, 5))
     return [
         row("Slowest health check while 1 MB prompts arrive on 24 connections", slowest * 1000, "ms", 100)
     ]

@@ -1,5 +1,6 @@
 """The HTTP front: reads a request, and tries pods until one answers or the retries run out."""
 
+import asyncio
 import errno
 import math
 from time import monotonic
@@ -9,6 +10,7 @@ from aiohttp.http import HttpProcessingError
 
 from router.attempt import Attempt
 from router.clients import Client
+from router.config import MIB
 from router.core import Core
 from router.errors import Refusal
 from router.exchange import Exchange
@@ -23,6 +25,8 @@ from scorer.engine import Engine
 
 _JSON: Final = {"Content-Type": "application/json"}
 _TEXT: Final = {"Content-Type": "text/plain"}
+_SMALL_BODY: Final = 65_536
+_BYTES_PER_PASS: Final = 2 * MIB
 _UPLOAD_STEP: Final = 65_536
 """An upload must advance this far in each --client-timeout, so that a trickle cannot hold memory for ever."""
 
@@ -34,12 +38,30 @@ class _Retry(Exception):
         self.last_word, self.reached, self.stale = last_word, reached, stale
 
 
+class _Turns:
+    """Spreads large bodies over passes of the event loop, so that streams and probes go on in between."""
+
+    def __init__(self) -> None:
+        self._bytes = 0
+
+    async def take(self, size: int) -> None:
+        while self._bytes >= _BYTES_PER_PASS:
+            await asyncio.sleep(0)
+        if not self._bytes:
+            asyncio.get_running_loop().call_soon(self._next_pass)
+        self._bytes += size
+
+    def _next_pass(self) -> None:
+        self._bytes = 0
+
+
 class Proxy:
     def __init__(self, core: Core, watchdog: Watchdog) -> None:
         self._core = core
         self._config = core.config
         self._watchdog = watchdog
         self._links = Links(core.config.connect_timeout)
+        self._turns = _Turns()
         self._budget = Budget()
         self._quarantine = Quarantine()
         watchdog.chores.append(self._links.sweep)
@@ -75,6 +97,8 @@ class Proxy:
                 exchange.receive(client.content.read_nowait())
             else:
                 await self._receive(client, exchange)
+            if client.content.total_bytes > _SMALL_BODY:
+                await self._turns.take(client.content.total_bytes)
             exchange.read(route)
             return await self._forward(client, exchange)
         except Refusal as error:

@@ -4,26 +4,22 @@ They run in real time, since their intervals and time limits are in seconds, and
 """
 
 import asyncio
-import os
-import socket
 import subprocess
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
 from typing import Any
 
 import aiohttp
 import msgspec
 
 from bench.replays.contest import Contest
-from bench.replays.lab import ROOT, SYNTHETIC, TRACE_FILES, Case, Lab
+from bench.replays.lab import SYNTHETIC, TRACE_FILES, Case, Lab
 from bench.replays.markdown import table, verdict
 from bench.replays.scale import REPLAY
+from bench.rig.process import running
+from bench.rig.routers import launch_peer
 from router.launch import launch_router
 from sim.pod.launch import launch_pods
 
-PEERS = ROOT / ".cache" / "peers" / "bin"
 ROUTERS = ("default", "smg", "vllm-router")
-_START_SECONDS = 120
 
 
 def live(lab: Lab) -> None:
@@ -74,14 +70,15 @@ async def _replay_live(lab: Lab, case: Case, router: str) -> dict[str, Any]:
     block_size = str(lab.trace(case.workload).block_tokens)
     async with (
         launch_pods(case.setup.pods, "--block-size", block_size) as pods,
-        _serving(router, pods) as (url, metrics_url),
+        launch_router(pods) if router == "default" else launch_peer(router, pods) as served,
     ):
+        await asyncio.sleep(5)  # for a peer to register every pod
         trace = str(lab.traces / TRACE_FILES[case.workload])
-        async with _running(
-            *REPLAY, trace, "--speed", str(case.setup.speed), "--url", url, stdout=subprocess.PIPE
+        async with running(
+            *REPLAY, trace, "--speed", str(case.setup.speed), "--url", served.url, stdout=subprocess.PIPE
         ) as client:
             output, _ = await client.communicate()
-        return msgspec.json.decode(output)["runs"][0] | {"blind": await _routed_blind(metrics_url)}
+        return msgspec.json.decode(output)["runs"][0] | {"blind": await _routed_blind(served.admin_url)}
 
 
 async def _routed_blind(metrics_url: str) -> int:
@@ -89,46 +86,3 @@ async def _routed_blind(metrics_url: str) -> int:
     async with aiohttp.request("GET", f"{metrics_url}/metrics") as reply:
         lines = (await reply.text()).splitlines()
     return sum(int(float(line.split()[-1])) for line in lines if 'outcome="missing_tokens"' in line)
-
-
-@asynccontextmanager
-async def _serving(router: str, pods: list[str]) -> AsyncIterator[tuple[str, str]]:
-    if router == "default":
-        async with launch_router(pods) as launched:
-            await _until_serving(launched.url)
-            yield launched.url, launched.admin_url
-        return
-    with socket.create_server(("127.0.0.1", 0)) as one, socket.create_server(("127.0.0.1", 0)) as other:
-        port, side_port = (str(listener.getsockname()[1]) for listener in (one, other))
-    command = [str(PEERS / router), *(["launch", "--disable-tokenizer-autoload"] if router == "smg" else [])]
-    command += ["--policy", "cache_aware", "--log-level", "error", "--worker-urls", *pods]
-    command += ["--prometheus-host", "127.0.0.1", "--prometheus-port", side_port]
-    with (ROOT / ".cache" / "bench" / f"{router}.log").open("wb") as log:
-        async with _running(*command, "--host", "127.0.0.1", "--port", port, stdout=log, stderr=log):
-            await _until_serving(f"http://127.0.0.1:{port}")
-            yield f"http://127.0.0.1:{port}", f"http://127.0.0.1:{side_port}"
-
-
-@asynccontextmanager
-async def _running(*command: str, **streams: Any) -> AsyncIterator[asyncio.subprocess.Process]:
-    process = await asyncio.create_subprocess_exec(
-        *command, env=os.environ | {"HF_HUB_OFFLINE": "1"}, **streams
-    )
-    try:
-        yield process
-    finally:
-        with suppress(ProcessLookupError):
-            process.kill()
-        await process.wait()
-
-
-async def _until_serving(url: str) -> None:
-    async with asyncio.timeout(_START_SECONDS), aiohttp.ClientSession(raise_for_status=True) as session:
-        while True:
-            with suppress(aiohttp.ClientError):
-                async with session.post(
-                    f"{url}/v1/completions", json={"model": "m", "prompt": "a", "max_tokens": 1}
-                ):
-                    break
-            await asyncio.sleep(0.5)
-    await asyncio.sleep(5)  # for the other pods to be registered too

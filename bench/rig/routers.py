@@ -36,12 +36,12 @@ async def launch_peer(name, pods):
     environment = os.environ | {"HF_HUB_OFFLINE": "1"}
     async with running(PEERS / program, *arguments, env=environment, stdout=DEVNULL) as process:
         url = f"http://127.0.0.1:{port}"
-        async with asyncio.timeout(60):
+        async with asyncio.timeout(120):
             while not await _serves(url):
                 await asyncio.sleep(0.2)
         # It registers its workers one by one.
         await asyncio.sleep(1)
-        yield SimpleNamespace(process=process, url=url)
+        yield SimpleNamespace(process=process, url=url, admin_url=f"http://127.0.0.1:{metrics_port}")
 
 
 async def _serves(url):
