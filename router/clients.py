@@ -1,7 +1,7 @@
 """Clients' connections: requests in order from aiohttp's parser, and the framing of their replies.
 
-aiohttp's web server adds a task and several objects to every request, a fifth of all that a small one
-costs here. A connection has one task, which is cancelled when the client hangs up.
+aiohttp's web server would add a task and several objects to every request. Here a connection has one
+task, which is cancelled when the client hangs up.
 """
 
 import asyncio

@@ -21,7 +21,7 @@ def raise_file_limit() -> None:
 
 
 def keep_freed_memory() -> None:
-    """glibc returns a large body's pages at once, and faulting them in again is a fifth of a request."""
+    """glibc returns a large body's pages at once, and the next one would fault them all in again."""
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(_M_MMAP_THRESHOLD, 2 * MIB)
         mallopt(_M_TRIM_THRESHOLD, 32 * MIB)

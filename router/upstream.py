@@ -1,7 +1,7 @@
 """Connections that carry clients' requests to pods.
 
 They sit directly on aiohttp's response parser and hand a reply on as it is read. A ClientSession would
-wake a task for every chunk, which doubles what a streamed token costs.
+add work to every request, and wake a task for every chunk.
 """
 
 import asyncio
