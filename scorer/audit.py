@@ -39,6 +39,8 @@ class Claim:
     oldest_at: float = math.inf
     """When the deepest run that it relies on was released."""
     doubt: float = 0.0
+    fork: Run | None = None
+    """The branch point at which its match ends, if that is only known roughly."""
     queued: bool = False
     """Whether it had to queue in the engine, so that its hit says little about the cache's size."""
     started_at: float = math.inf
@@ -93,7 +95,7 @@ class Audit:
         """The engine never ran the request, so its counters will not show it."""
         if claim.batch is None and claim in self._uncounted:
             self._uncounted.remove(claim)
-        claim.leaf = claim.chain = None
+        claim.leaf = claim.fork = claim.chain = None
         self.close(claim, now)
 
     def close(self, claim: Claim, now: float) -> None:
@@ -144,7 +146,7 @@ class Audit:
     def _close_batch(self, batch: _Batch, now: float) -> None:
         self._weigh_batch(batch, now)
         for claim in batch.claims:
-            claim.leaf = claim.chain = None
+            claim.leaf = claim.fork = claim.chain = None
 
     def _weigh_batch(self, batch: _Batch, now: float) -> None:
         claims = batch.claims
@@ -191,6 +193,8 @@ class Audit:
         totals.reported += max(0.0, hits)
         totals.false_hits += max(0.0, predicted - hits)
         totals.false_misses += max(0.0, hits - predicted)
+        if len(claims) == 1 and (fork := claims[0].fork) and hits != predicted and scale == 1:
+            fork.locate(hits, ledger.block_tokens)
         steps = [step for claim in claims for step in claim.steps]
         if not steps or any(claim.queued for claim in claims):
             return

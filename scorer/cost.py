@@ -22,7 +22,7 @@ from scorer.events import Ticket
 from scorer.ledger import matches
 from scorer.reuse import Reuse
 from scorer.settings import Settings
-from scorer.speed import CONTEXT_SECONDS, TOKEN_SECONDS, prefill_work
+from scorer.speed import CONTEXT_SECONDS, TOKEN_SECONDS, Slowness, prefill_work
 from scorer.tree import Run
 
 _PREFILL_WEIGHT: Final = 6.0
@@ -81,9 +81,9 @@ def choose(costs: Sequence[Cost]) -> Cost:
 
 
 class Pricer:
-    def __init__(self, settings: Settings, affinity: Affinity, reuse: Reuse) -> None:
+    def __init__(self, settings: Settings, affinity: Affinity, reuse: Reuse, pool: Slowness) -> None:
         self.usual_output = 256.0
-        self._affinity, self._reuse = affinity, reuse
+        self._affinity, self._reuse, self._pool = affinity, reuse, pool
         self._paces = settings.max_wait > 0 and "pacing" not in settings.without
         self._protects = settings.max_wait > 0 and "protection" not in settings.without
         self._spreads = "spreading" not in settings.without
@@ -103,7 +103,9 @@ class Pricer:
         priced, reference_work = common, uncommon_work
         needs = tokens + self.expected_output(ticket)
         own_step = TOKEN_SECONDS + CONTEXT_SECONDS * tokens
-        eviction_rate = self._eviction_weight * TOKEN_SECONDS
+        # A slow engine takes longer, but its time is worth less: the pool loses the same either way.
+        burn = (_PREFILL_WEIGHT - 1) * self._pool.prefill
+        eviction_rate = self._eviction_weight * TOKEN_SECONDS * self._pool.prefill
         protected_age = self._reuse.protected_age if self._protects else 0.0
         nudges = self._affinity.nudges(path, engines, uncommon_work)
 
@@ -142,10 +144,10 @@ class Pricer:
             others = engine.in_flight + engine.foreign
             decode = _DECODE_STEPS * (step + others * own_step * speed.decode)
             if matched < common:
-                prefill, new_tokens = _PREFILL_WEIGHT * uncommon_work * speed.prefill, tokens - common
+                prefill, new_tokens = uncommon_work * (speed.prefill + burn), tokens - common
             else:
-                prefill, new_tokens = _PREFILL_WEIGHT * work, tokens - matched
-            eviction = eviction_rate * speed.prefill * new_tokens * engine.pressure
+                prefill, new_tokens = reference_work * (speed.prefill + burn), tokens - matched
+            eviction = eviction_rate * new_tokens * engine.pressure
             total = queue + prefill + decode + eviction + affinity
             costs.append(
                 Cost(total, engine, matched, queue, prefill, decode, eviction, affinity,

@@ -114,6 +114,7 @@ class Engine(Load):
             if copy := run.copies.get(ledger):
                 error = _POSITION_ERROR if run.measured or run.anchored else _FIRST_GUESS_ERROR
                 claim.steps, claim.doubt = ledger.depths(path), run.doubt + error * matched
+                claim.fork = run if run.doubt and not copy.gone else None
                 claim.oldest_at = now if copy.pins else copy.released_at
                 break
         self.audit.open(claim)

@@ -37,7 +37,7 @@ class Scheduler:
         self._reuse = Reuse()
         self._slowness = Slowness(fixed="speeds" in settings.without)
         self._affinity = Affinity(self.tree, self._slowness)
-        self._pricer = Pricer(settings, self._affinity, self._reuse)
+        self._pricer = Pricer(settings, self._affinity, self._reuse, self._slowness)
         self.waiting = Line(settings, self._pricer, self._price)
         self._recaller = Recaller(self._price)
         self._latest_costs: list[Cost] = []

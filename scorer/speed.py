@@ -18,6 +18,7 @@ _BOUNDS: Final = (0.1, 100.0)
 _CONVINCING_SECONDS: Final = 3.0
 _NOISE: Final = 1.2
 _MEMORY: Final = 0.98
+_FADING: Final = 0.95
 _GUESS_SECONDS: Final = 0.1
 # One stalled reply must not make an engine look slow for long.
 _LARGEST_SURPRISE: Final = 8.0
@@ -45,9 +46,10 @@ class Slowness:
         )
 
     def fade(self) -> None:
-        self.observed_seconds = _MEMORY * min(self.observed_seconds, 10 * _CONVINCING_SECONDS)
-        self._prefill_seen = max(_GUESS_SECONDS, _MEMORY * self._prefill_seen)
-        self._decode_seen = max(_GUESS_SECONDS, _MEMORY * self._decode_seen)
+        """Some twenty scrapes of an idle engine undo its reputation."""
+        self.observed_seconds = _FADING * min(self.observed_seconds, 3 * _CONVINCING_SECONDS)
+        self._prefill_seen = max(_GUESS_SECONDS, _FADING * self._prefill_seen)
+        self._decode_seen = max(_GUESS_SECONDS, _FADING * self._decode_seen)
 
     def learn(self, seconds: float, prefill: float, decode: float) -> None:
         """`seconds` went on this much reference work. Each factor takes its share of the surprise."""

@@ -93,6 +93,11 @@ class Run:
         for copy in self.copies.values():
             copy.reach += shift if copy.reach else 0.0
 
+    def locate(self, cached: float, block_tokens: int) -> None:
+        """Move a branch point to where an engine's hit ended, if that is within doubt of it."""
+        if abs(cached - self.end) <= 2 * self.doubt + block_tokens and cached >= self.parent.end:
+            self.end = cached
+
     def measure(self, tokens: float, released_on: Ledger | None = None) -> None:
         """Move this run's end to a known count, and the estimated ends above it in proportion."""
         if released_on and (copy := self.copies.get(released_on)) and copy.reach:

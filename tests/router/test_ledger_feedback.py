@@ -36,6 +36,14 @@ async def test_tails_are_evicted_before_heads():
         assert await send(router, first) == (4 * 16, 4 * 16)
 
 
+@pytest.mark.parametrize("shared_tokens", [900, 5003, 20_040])
+async def test_where_prompts_part_is_learned_from_hits(shared_tokens):
+    shared = words(shared_tokens, "shared")
+    async with rig(1) as router:
+        results = [await send(router, shared + words(400, seed)) for seed in range(4)]
+    assert results[2:] == [(shared_tokens // 16 * 16,) * 2] * 2
+
+
 async def test_a_reply_sent_back_in_the_next_turn_is_predicted_cached():
     messages = [{"role": "user", "content": words(500, "question")}]
     async with rig(1) as router:
