@@ -22,7 +22,8 @@ _MIXER: Final = 0x9E3779B97F4A7C15
 # If this much of the load came another way, it is probably from other replicas. The hash is then all
 # that they agree on, and leaving its choice is priced as a likely miss on the next turn.
 _SHARED_POOL_SHARE: Final = 0.4
-_DISAGREEMENT_WEIGHT: Final = 4.0
+_DISAGREEMENT_WEIGHT: Final = 12.0
+_MOST_REPLICAS: Final = 16
 _SCRAPES_PER_ENGINE: Final = 30
 
 
@@ -46,29 +47,28 @@ class Affinity:
     def nudges(self, path: list[Run], engines: Sequence[Engine], work: float) -> list[float]:
         """Seconds to add to each engine's cost. `work` is the prompt's own prefill, in reference seconds."""
         pool = self._pool
-        shared = self._foreign_load > _SHARED_POOL_SHARE * (
-            self._foreign_load + self._own_load + len(engines)
-        )
-        disagreement = _DISAGREEMENT_WEIGHT * work * pool.prefill if shared else 0.0
+        load = self._foreign_load + self._own_load + len(engines)
+        if path and self._foreign_load > _SHARED_POOL_SHARE * load and self._own_load * _MOST_REPLICAS > load:
+            own = next((run for run in reversed(path) if run.branches <= _BRANCHES_PER_COPY), path[0])
+            draws = _draws(own.hashes[0], engines)
+            winner, disagreement = min(draws), _DISAGREEMENT_WEIGHT * work * pool.prefill
+            return [disagreement if draw > winner else 0.0 for draw in draws]
         if not _is_newcomer(path):
-            move = _MOVE_SECONDS * pool.decode + disagreement
+            move = _MOVE_SECONDS * pool.decode
             homes = path[0].copies or next((run.copies for run in path if run.copies), path[0].copies)
             return [0.0 if engine.ledger in homes else move for engine in engines]
 
         tie = _TIE_SECONDS * pool.decode
         key = path[0].hashes[0] if path else sum([engine.requests for engine in engines])
-        draws = [((key ^ engine.seed) * _MIXER >> 48 & 0xFFFF) / 0x10000 for engine in engines]
         share = sum([engine.taken for engine in engines]) / len(engines)
         starved, crowded = _STARVED_SHARE * share - 1, _CROWDED_SHARE * share + 1
-        winner = min(draws)
         return [
             tie
             * (
                 draw
                 + (2 + 4 * (engine.taken - crowded) if engine.taken > crowded else engine.taken > starved)
             )
-            + (disagreement if draw > winner else 0.0)
-            for engine, draw in zip(engines, draws, strict=True)
+            for engine, draw in zip(engines, _draws(key, engines), strict=True)
         ]
 
     def common_tokens(self, path: list[Run], engines: int) -> float:
@@ -89,4 +89,11 @@ class Affinity:
 
 def _is_newcomer(path: list[Run]) -> bool:
     """Whether a prompt begins a conversation: it has nothing cached, or only what several others have."""
-    return not path or (not path[0].copies and (len(path) == 1 or path[1].branches > 2))
+    if len(path) < 2 or path[0].copies:
+        return not path or not path[0].copies
+    return path[1].branches > 2 or any(copy.pins > 2 for copy in path[1].copies.values())
+
+
+def _draws(key: int, engines: Sequence[Engine]) -> list[float]:
+    """A number from 0 to 1 for each engine, which other engines' coming and going does not change."""
+    return [((key ^ engine.seed) * _MIXER >> 48 & 0xFFFF) / 0x10000 for engine in engines]

@@ -80,11 +80,12 @@ async def test_one_busy_pod_does_not_end_affinity_for_the_rest():
             assert router.pod_of(await router.post(COMPLETIONS, prompt=cached + " and more")) == warm
 
 
-async def test_a_system_prompt_alone_does_not_hold_a_request_on_a_busy_pod():
+@pytest.mark.parametrize("kinds", [30, 1])
+async def test_a_system_prompt_alone_does_not_hold_a_request_on_a_busy_pod(kinds):
     system = words(2000, "system")
     async with (
         rig([Faulty(), Faulty()]) as router,
-        holding(router, 0, [system + words(80, i) for i in range(30)]),
+        holding(router, 0, [system + words(80, i % kinds) for i in range(30)]),
     ):
         assert router.pod_of(await router.post(COMPLETIONS, prompt=system + words(80, "new"))) == 1
 
