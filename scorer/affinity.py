@@ -16,7 +16,7 @@ _TIE_SECONDS: Final = 0.02
 _STARVED_SHARE: Final = 0.6
 _CROWDED_SHARE: Final = 1.25
 _NEWCOMERS_PER_ENGINE: Final = 16
-# A prefix is copied to one more engine for every so many conversations that it has begun.
+# A prefix is copied to one more engine for every so many conversations that it has begun or is serving.
 _BRANCHES_PER_COPY: Final = 4
 _MIXER: Final = 0x9E3779B97F4A7C15
 # If this much of the load came another way, it is probably from other replicas. The hash is then all
@@ -80,7 +80,8 @@ class Affinity:
         requests = self._tree.requests
         for run in path:
             copies = len(run.copies)
-            if run.branches > _BRANCHES_PER_COPY * min(copies, engines - 1) and run.computed:
+            earned = _BRANCHES_PER_COPY * min(copies, engines - 1)
+            if run.computed and run.uses > earned and (run.branches > earned or _running(run) > earned):
                 window = max(requests - run.born + 1, min(requests, _NEWCOMERS_PER_ENGINE * engines))
                 if run.uses * engines > min(copies, engines / 2) * window:
                     return run.end + run.doubt
@@ -91,7 +92,11 @@ def _is_newcomer(path: list[Run]) -> bool:
     """Whether a prompt begins a conversation: it has nothing cached, or only what several others have."""
     if len(path) < 2 or path[0].copies:
         return not path or not path[0].copies
-    return path[1].branches > 2 or any(copy.pins > 2 for copy in path[1].copies.values())
+    return path[1].branches > 2 or _running(path[1]) > 2
+
+
+def _running(run: Run) -> int:
+    return sum([copy.pins for copy in run.copies.values()])
 
 
 def _draws(key: int, engines: Sequence[Engine]) -> list[float]:

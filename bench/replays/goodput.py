@@ -4,11 +4,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from statistics import geometric_mean
 
-from bench.replays.ablations import ABLATIONS
+from bench.replays.ablations import ABLATIONS, HOME_GROUND
 from bench.replays.contest import LOADS, OVERLOADS, Comparison, Contest, baselines_of, best_at, compare
 from bench.replays.lab import CLAUDE_CODE, TRACE_FILES, Case, Lab
 from bench.replays.markdown import table, verdict
 from scorer.settings import Settings
+from sim.engine import Profile
 from sim.replay.setup import Setup
 from sim.traces.workloads import WORKLOADS
 
@@ -26,6 +27,7 @@ POOLS = {
     "8 pods, half of them at half speed": Setup(pod_speeds=(1.0, 0.5)),
     "8 pods, another seed": Setup(seed=1),
 }
+_BOUNDLESS_TOKENS = 20_000_000
 _COLUMNS = ("Where", "Figure", "Ours", "Best baseline", "Ratio", "Target", "Result")
 
 
@@ -55,7 +57,16 @@ def baselines(lab: Lab) -> None:
 def targets(lab: Lab) -> None:
     rows = list(_target_rows(lab))
     met = sum(row[-1] == verdict(True) for row in rows)
-    table("Targets, on 8 pods", _COLUMNS, rows, f"{met} of {sum(bool(row[-1]) for row in rows)} are met.")
+    agents = Contest(lab, Case(CLAUDE_CODE))
+    roomy = Case(CLAUDE_CODE, setup=Setup(profile=Profile(cache_tokens=_BOUNDLESS_TOKENS)))
+    ceiling = (
+        lab.figures([roomy.at(round(1.5 * agents.c))])[0].throughput
+        / agents.compare("throughput", 1.5).theirs
+    )
+    note = f"With caches that never fill, the throughput ratio for Claude Code at 1.5 C is {ceiling:.2f}."
+    table(
+        "Targets, on 8 pods", _COLUMNS, rows, f"{met} of {sum(bool(row[-1]) for row in rows)} are met. {note}"
+    )
 
 
 def _target_rows(lab: Lab) -> Iterator[list[str]]:
@@ -154,11 +165,24 @@ def ablation(lab: Lab) -> None:
     for name, overrides in {"Everything": {}, **ABLATIONS}.items():
         contests = [Contest(lab, Case(workload, settings=Settings(**overrides))) for workload in TRACE_FILES]
         for contest in contests:
-            light = contest.compare("ttft_mean", 0.5).ratio
+            light = contest.compare("ttft_mean", 0.8).ratio
             rows.append([name, contest.case.workload, f"{light:.2f}", *_ratios(contest)])
         rows.append([name, "Geometric mean", "", f"**{_overload_mean(contests):.2f}**", "", "", "", ""])
-    columns = ["Policy", "Trace", "Mean TTFT at 0.5 C", *_RATIOS]
+    columns = ["Policy", "Trace", "Mean TTFT at 0.8 C", *_RATIOS]
     table("What each mechanism buys", columns, rows, "Ratios to the best baseline for each figure.")
+
+    rows = []
+    for mechanism, (where, case, figure) in HOME_GROUND.items():
+        without = replace(case, settings=Settings(without=frozenset({mechanism})))
+        rows.append(
+            [
+                mechanism,
+                where,
+                figure,
+                *(f"{getattr(run, figure):.3g}" for run in lab.figures([case, without])),
+            ]
+        )
+    table("Mechanisms that matter elsewhere", ["Mechanism", "Where", "Figure", "With", "Without"], rows)
 
 
 _RATIOS = (
