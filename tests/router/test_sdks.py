@@ -41,6 +41,7 @@ async def message(url, stream):
             return (await events.get_final_message()).usage.cache_read_input_tokens
 
 
+@pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")  # the SDK's, for /v1/completions
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("call", [chat, completion, response, message])
 async def test_a_repeated_prompt_hits_the_cache_as_predicted(call, stream):

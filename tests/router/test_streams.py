@@ -54,6 +54,7 @@ def skip_ahead(monkeypatch):
 
     monkeypatch.setattr("router.service._SWEEP_SECONDS", 0.01)
     monkeypatch.setattr(watchdog, "monotonic", lambda: sweeps.append(1) or monotonic() + ahead)
+    monkeypatch.setattr("router.clients.monotonic", lambda: monotonic() + ahead)
     return skip
 
 
