@@ -21,6 +21,7 @@ from scorer.tree import Run
 from scorer.weights import Weights
 
 _MOST_UNCOUNTED: Final = 8192
+_LONGEST_SILENCE_SECONDS: Final = 30.0
 _ESTIMATE_ERROR: Final = 0.1
 """How far a token count worked out from bytes may be off."""
 
@@ -88,6 +89,8 @@ class Audit:
         """First tokens that the engine has counted, less the claims matched to its counters."""
 
     def open(self, claim: Claim) -> None:
+        if self._last and claim.placed_at - self._last.taken_at > _LONGEST_SILENCE_SECONDS:
+            self.restart()
         if self._last:
             self._uncounted.append(claim)
 
@@ -119,7 +122,12 @@ class Audit:
         if scrape.queries is None or scrape.hits is None:
             return self.restart()
         last, self._last = self._last, scrape
-        if last is None or last.queries is None or last.hits is None or scrape.queries == last.queries:
+        if last is None or last.queries is None or last.hits is None:
+            return None
+        if scrape.queries == last.queries:
+            # Counters that stand still while requests are answered will never account for them.
+            while self._uncounted and self._uncounted[0].started_at < last.taken_at:
+                self._uncounted.popleft()
             return None
         queries = scrape.queries - last.queries
         claims: list[Claim] = []

@@ -43,6 +43,8 @@ _MOST_HEAD_START_STEPS: Final = 20
 _SETTLE_FOR_SECONDS: Final = 0.5
 _OUTPUT_MEMORY: Final = 0.98
 _HOLD_WEIGHT: Final = 10.0
+_MOST_HOLD_PER_WORK: Final = 6.0
+_CHEAP_PREFILL: Final = 0.5
 
 _total: Final = attrgetter("total")
 
@@ -136,8 +138,12 @@ class Pricer:
                     freed_in = short / (ledger.pinned + 1) * self.usual_output * step * _BUSY_STEP_RATIO
                     starts_in, queue = max(starts_in, freed_in, step), queue + freed_in
                 if protected_age and engine.pressure and 2 * matched < tokens:
-                    hold = max(0.0, ledger.youngest_victim(tokens - matched) + protected_age - now)
-                    starts_in, queue = max(starts_in, hold), queue + _HOLD_WEIGHT * hold
+                    young_for = max(0.0, ledger.youngest_victim(tokens - matched) + protected_age - now)
+                    # The harm is about one prefill like its own, so a cheap request is not held for long.
+                    most = _MOST_HOLD_PER_WORK * max(0.0, work - _CHEAP_PREFILL)
+                    hold = max(0.0, min(young_for, ticket.submitted_at + most - now))
+                    starts_in = max(starts_in, hold)
+                    queue += _HOLD_WEIGHT * most * young_for / (young_for + most + 1e-9)
             if engine.foreign:
                 engine.forget_stale_load(now)
                 step += _FOREIGN_WEIGHT * engine.foreign * own_step * speed.decode

@@ -18,6 +18,7 @@ from scorer.speed import CONTEXT_SECONDS
 # An overflow queue may be this many times the part of the fair wait that is over the threshold.
 _CONCENTRATION: Final = 3.0
 _THRESHOLD_SECONDS: Final = 7.0
+_MOST_WASTED_SHARE: Final = 0.5
 _QUEUE_WEIGHT: Final = 0.1
 # A decode's share of an engine's time, with the steps' fixed cost, over that of reading its context.
 _DECODE_OVERHEAD: Final = 1.4
@@ -54,6 +55,9 @@ def overflow_engine(
     chosen = min(
         queues, key=lambda cost: cost.prefill + _QUEUE_WEIGHT * cost.engine.backlog(now), default=best
     )
+    # Overload is no time to throw a cached prompt away.
+    if best.matched - chosen.matched > _MOST_WASTED_SHARE * ticket.prompt_tokens:
+        return best
     chosen.engine.last_overdue = ticket
     return chosen
 

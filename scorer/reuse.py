@@ -27,7 +27,7 @@ def _age_class(seconds: float) -> int:
 class Reuse:
     def __init__(self) -> None:
         self._reused = [0.0] * _AGES
-        self._released = 0.0
+        self._released = self._in_turns = 0.0
         self._chances = [0.0] * _AGES
         self._requests = 0
         self.protected_age = 0.0
@@ -35,11 +35,20 @@ class Reuse:
 
     def learn(self, path: list[Run], now: float) -> None:
         """Take note of a prompt that is about to be pinned, and so will be released."""
+        next_turn = None
         for run in path:
             # A run on many engines is a common prefix, and is in use all the time.
             if 0 < len(run.copies) < 4:
-                used_at = max(now if copy.pins else copy.released_at for copy in run.copies.values())
-                self._reused[_age_class(now - used_at)] += run.end - run.parent.end
+                used_at, reach = max(
+                    (now, run.end) if copy.pins else (copy.released_at, copy.reach)
+                    for copy in run.copies.values()
+                )
+                age, tokens = _age_class(now - used_at), max(0.0, min(run.end, reach) - run.parent.end)
+                self._reused[age] += tokens
+                if next_turn is None:
+                    # A turn extends the last one. Questions on a document branch from it, or repeat.
+                    next_turn = run.branches <= 2 and (run is not path[0] or not run.measured)
+                self._in_turns += tokens if age and next_turn else 0.0
             elif run.copies:
                 self._reused[0] += run.end
                 break
@@ -72,13 +81,16 @@ class Reuse:
         idle, to_come = self._released, sum(self._reused)
         # Reuse at once is of prefixes that running requests hold, and says nothing about returns.
         stragglers = (1 - _PROTECTED_RETURNS) * (to_come - self._reused[0])
+        # Holding a request back eases the cache only if that puts off its conversation's later turns.
+        conversations = self._in_turns > _LIKELY * (to_come - self._reused[0])
         self.protected_age = 0.0
         for age, reused in enumerate(self._reused):
             self._chances[age] = min(1.0, max(0.0, to_come - reused / 2) / max(1.0, idle - reused / 2))
-            if age and to_come > stragglers and self._chances[age] > _LIKELY:
+            if conversations and age and to_come > stragglers and self._chances[age] > _LIKELY:
                 within = min(1.0, (to_come - stragglers) / (reused + 1))
                 self.protected_age = 2 ** ((age + within) / _AGES_PER_DOUBLING) - 1
             idle -= reused
             to_come -= reused
             self._reused[age] *= _MEMORY
         self._released *= _MEMORY
+        self._in_turns *= _MEMORY

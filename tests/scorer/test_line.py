@@ -9,6 +9,7 @@ from scorer.chain import cut
 from scorer.events import LineFull, Outcome, Scrape, Ticket, Usage
 from scorer.scheduler import Scheduler
 from scorer.settings import Settings
+from sim.engine import Profile
 from sim.replay.run import replay
 from sim.replay.setup import Setup
 from sim.traces.load import load_trace
@@ -135,6 +136,11 @@ def test_overload_stays_on_a_few_pods_and_drains_on_all():
     assert ours.goodput > 1.5 * spread.goodput
     assert ours.throughput > 0.95 * spread.throughput
     assert ours.throughput > 1.1 * stranded.throughput
+
+
+def test_a_cache_too_small_for_shared_documents_holds_nobody_back():
+    setup = Setup(speed=0.5, profile=Profile(cache_tokens=100_000))
+    assert run("shared-prefix", setup).figures.ttft_p99 < 1
 
 
 def test_conversations_that_outgrow_the_cache_do_not_all_evict_each_other():
