@@ -3,6 +3,7 @@
 import math
 from pathlib import Path
 
+from bench.replays.lab import CLAUDE_CODE, CONVERSATION, MAX_TURNS, SYNTHETIC, TRACE_FILES
 from scorer.breakdown import Breakdown
 from scorer.settings import Settings
 from sim.analysis.truth import true_breakdown
@@ -49,14 +50,11 @@ def blind_hit_rate(trace, setup):
 def rows(traces: Path | None):
     workloads = {name: (name, {}) for name in ("chat", "agent", "rag", "shared-prefix")}
     if traces:
-        workloads |= {
-            "Mooncake conversation": (traces / "mooncake/conversation_trace.jsonl", {"speed": 2}),
-            "Mooncake synthetic": (traces / "mooncake/synthetic_trace.jsonl", {"speed": 2}),
-            "Claude Code": (traces / "claude-code", {"concurrency": 40}),
-        }
+        loads = {CONVERSATION: {"speed": 2}, SYNTHETIC: {"speed": 2}, CLAUDE_CODE: {"concurrency": 40}}
+        workloads |= {name: (traces / TRACE_FILES[name], load) for name, load in loads.items()}
     yield "Trace", *(f"Largest error: {each}" for each in Feedback), "Blind estimate", "Round robin"
     for name, (source, load) in workloads.items():
-        trace, errors = load_trace([source], Limits(max_turns=30)), []
+        trace, errors = load_trace([source], Limits(max_turns=MAX_TURNS)), []
         for feedback in Feedback:
             tally, truth = both_views(trace, Setup(feedback=feedback, **load))
             ours, true = tally.tokens.shares(), truth.shares()

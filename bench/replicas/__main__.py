@@ -4,6 +4,7 @@ from pathlib import Path
 import uvloop
 
 from bench.replicas import faults, log, picker, scaling, sharing
+from bench.sections import parse_with_sections
 
 LIVE = {
     "live": sharing.live,
@@ -17,11 +18,8 @@ SECTIONS = (*LIVE, "offline")
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.replicas")
-    parser.add_argument("sections", nargs="*", help=f"any of: {', '.join(SECTIONS)}")
     parser.add_argument("--traces", type=Path, help="the folder of public traces, for the section offline")
-    options = parser.parse_args()
-    if unknown := set(options.sections) - set(SECTIONS):
-        parser.error(f"unknown section {unknown.pop()}; choose from {', '.join(SECTIONS)}")
+    options = parse_with_sections(parser, SECTIONS)
     for name in options.sections or SECTIONS:
         if name in LIVE:
             uvloop.run(LIVE[name]())

@@ -6,16 +6,14 @@ import sys
 import uvloop
 
 from bench.rig.process import leave_last_core
+from bench.sections import parse_with_sections
 from router.process import raise_file_limit
 
 
 def run_sections(description, *sections):
     by_name = {section.__name__: section for section in sections}
     parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("sections", nargs="*", help=f"any of: {', '.join(by_name)}")
-    names = parser.parse_args().sections or list(by_name)
-    if unknown := set(names) - set(by_name):
-        parser.error(f"unknown section {unknown.pop()}")
+    names = parse_with_sections(parser, by_name).sections or list(by_name)
     raise_file_limit()
     leave_last_core()
     results = []
