@@ -5,6 +5,7 @@ import base64
 import pytest
 import yaml
 
+from scorer.ledger import TOKENS_PER_COPY
 from tests.cluster.control_plane import CHART, TOOLS, run
 
 VLLM = {"selector": {"app": "vllm"}}
@@ -110,7 +111,8 @@ def test_memory_covers_the_ledgers_and_bodies_unless_it_is_given():
     sized = VLLM | {"ledgerTokens": 4_000_000, "sizing": {"engines": 100}, "maxBufferedMiB": 512}
     resources = router_of(render(sized))["resources"]
     assert resources["requests"]["memory"] == resources["limits"]["memory"]
-    assert int(resources["limits"]["memory"].removesuffix("Mi")) > 100 * 4e6 / 128 * 700 / 2**20 + 512 + 200
+    process, streams, ledgers, bodies = 95, 5000 * 25 / 1024, 100 * 4e6 / TOKENS_PER_COPY / 1024, 512 + 7 * 64
+    assert int(resources["limits"]["memory"].removesuffix("Mi")) > process + streams + ledgers + bodies
     given = router_of(render(sized | {"resources": {"limits": {"memory": "1Gi"}}}))["resources"]
     assert given == {"limits": {"memory": "1Gi"}, "requests": {"cpu": 1}}
 

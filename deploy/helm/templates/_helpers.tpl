@@ -106,14 +106,14 @@ labels:
 {{- end }}
 
 {{/*
-256 MiB for the process (384 with a capture), the buffered bodies, two copies of the one being read, and
-10 bytes for each token of ledger: 700 bytes an entry for every 128 tokens, and 8 bytes a hash.
+256 MiB for the process and 5,000 streams (384 with a capture), the buffered bodies, seven times the one being
+parsed, and 10 bytes for each token of ledger: 1 KiB an entry for every 160 tokens, and 8 bytes a hash.
 A ledger has at least 1,024 entries.
 */}}
 {{- define "router.memoryMiB" -}}
 {{- with .Values -}}
-{{- $tokens := ternary .sizing.cacheTokens .ledgerTokens (eq (toString .ledgerTokens) "auto") | int64 | max 131072 -}}
-{{- add (ternary 384 256 .capture.enabled) .maxBufferedMiB (mul 2 .maxBodyMiB) (div (mul .sizing.engines $tokens 10) 1048576) 1 -}}
+{{- $tokens := ternary .sizing.cacheTokens .ledgerTokens (eq (toString .ledgerTokens) "auto") | int64 | max 163840 -}}
+{{- add (ternary 384 256 .capture.enabled) .maxBufferedMiB (mul 7 .maxBodyMiB) (div (mul .sizing.engines $tokens 10) 1048576) 1 -}}
 {{- end -}}
 {{- end }}
 
