@@ -2,6 +2,7 @@
 
 import importlib
 import sys
+from typing import Annotated
 
 import typer
 
@@ -13,7 +14,7 @@ COMMANDS = ("serve", "demo", "engine", "replay", "tune", "analyze", "explain", "
 
 def main() -> None:
     app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-    app.callback(help="Sends each LLM request to the vLLM pod that has its prompt cached.")(lambda: None)
+    app.callback(invoke_without_command=True)(_program)
     for name in [name for name in sys.argv[1:2] if name in COMMANDS] or COMMANDS:
         app.command(name)(getattr(importlib.import_module(f"router.cli.{name}"), name))
     try:
@@ -22,6 +23,15 @@ def main() -> None:
         _refuse(error.format_message(), 2)
     except (UserError, OSError) as error:
         _refuse(str(error), 1)
+
+
+def _program(version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False) -> None:
+    """Sends each LLM request to the vLLM pod that has its prompt cached."""
+    if version:
+        from importlib import metadata
+
+        print(f"prefix-router {metadata.version('prefix-router')}")
+        raise typer.Exit
 
 
 def _refuse(message: str, status: int) -> None:

@@ -3,7 +3,6 @@ from typing import Annotated, Any
 from typer import Option
 
 from router.cli import simulation as shared
-from scorer.errors import UserError
 
 
 def _rule(description: str, most: float, least: int = 0) -> Any:
@@ -51,8 +50,7 @@ def analyze(
     from sim.analysis.report import analysis_blocks
     from sim.traces.trace import Limits
 
-    if report and not report.parent.is_dir():
-        raise UserError(f"--report: there is no folder {report.parent}")
+    shared.check_report(report, traces)
     rules = rules_named(
         pricing or [],
         price=price,

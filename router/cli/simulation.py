@@ -4,6 +4,7 @@ import inspect
 import sys
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -130,8 +131,7 @@ class Options:
         from sim.traces.load import load_trace
         from sim.traces.trace import Limits
 
-        if self.report and not self.report.parent.is_dir():
-            raise UserError(f"--report: there is no folder {self.report.parent}")
+        check_report(self.report, self.traces)
         profile = load_profile(self.profile)
         offload_tokens = profile.offload_tokens if self.offload_tokens is None else self.offload_tokens
         setup = Setup(
@@ -179,6 +179,18 @@ def _speeds(text: str) -> tuple[float, ...]:
         return tuple(within(0.01, 100)(float(speed)) for speed in text.split(","))
     except (ValueError, BadParameter):
         raise UserError(f"--pod-speeds {text}: expected numbers from 0.01 to 100, such as 1,0.5") from None
+
+
+def check_report(report: Path | None, traces: list[str]) -> None:
+    """Refuses, before the long run, a report that could not be written or would destroy a trace."""
+    if report is None:
+        return
+    if not report.parent.is_dir():
+        raise UserError(f"--report: there is no folder {report.parent}")
+    if report.exists() and any(path.exists() and path.samefile(report) for path in map(Path, traces)):
+        raise UserError(f"--report would overwrite the trace {report}")
+    if not find_spec("matplotlib"):
+        raise UserError("--report needs matplotlib, which the container image leaves out")
 
 
 def progress(message: str) -> None:

@@ -84,7 +84,7 @@ class LiveReplay:
                     return given
                 reply.raise_for_status()
                 return msgspec.json.decode(await reply.read(), type=_Models).data[0].id
-        except aiohttp.InvalidURL:
+        except (aiohttp.InvalidURL, aiohttp.NonHttpUrlClientError):
             raise UserError(f"{self._url}: expected a URL such as http://127.0.0.1:8080") from None
         except (aiohttp.ClientResponseError, msgspec.DecodeError, IndexError) as error:
             raise UserError(f"{self._url} lists no model ({error}); name one with --model") from None

@@ -56,7 +56,7 @@ def _few_collections() -> Iterator[None]:
 def policies_named(names: list[str]) -> list[str]:
     """Expands `all` and lists with commas, and drops repeats."""
     chosen: list[str] = []
-    for name in ",".join(names).split(","):
+    for name in map(str.strip, ",".join(names).split(",")):
         if name != "all" and name not in POLICIES:
             plain = ", ".join(policy for policy in POLICIES if "+" not in policy)
             raise UserError(

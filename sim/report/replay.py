@@ -62,6 +62,7 @@ def replay_blocks(trace: Trace, setup: Setup, runs: Sequence[Summary]) -> list[B
         Table("Service", _SERVICE_COLUMNS, [_service_row(run) for run in runs]),
         "False hits were predicted cached and were not; false misses the reverse. The ceilings are the hit "
         "rates of one cache as large as all the pods', and of an unlimited one. TTFT is time to first token. "
+        "Goodput is over the time that requests arrive, and throughput until the last one ends. "
         "The busiest pod's prefill is given over the mean.",
         Plot("Hit rate", partial(_draw_hits, runs), height),
         Plot("Goodput", partial(_draw_goodput, runs), height),

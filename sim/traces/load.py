@@ -54,9 +54,18 @@ def recognised_files(path: Path) -> Iterator[tuple[Reader, str, Lines]]:
             yield read, name, chain([first], lines)
 
 
+def _read_indented(name: str, lines: Lines, builder: TraceBuilder) -> None:
+    try:
+        read_indented_conversation(name, lines, builder)
+    except UserError as error:
+        raise UserError(
+            f"{error} (only a conversation file may be indented; other traces have one record a line)"
+        ) from None
+
+
 def _reader_for(line: bytes) -> Reader:
     if line.strip() == b"{":
-        return read_indented_conversation  # no other format spreads a record over lines
+        return _read_indented
     if not line.lstrip().startswith(b"{") or b"\0" in line[:4]:
         raise ValueError("expected a JSON object in UTF-8, one a line")
     fields = _decode_fields(line)

@@ -1,11 +1,7 @@
 """Small traces, and the command line run in the test's own process."""
 
 import json
-import sys
 
-import pytest
-
-from router.cli import main
 from sim.traces.trace import Limits, Request, TraceBuilder
 
 
@@ -42,11 +38,3 @@ def conversation(*entries):
 def write(path, *records):
     path.write_text("".join(json.dumps(record) + "\n" for record in records))
     return path
-
-
-def command(capsys, *arguments):
-    """The exit status, standard output and standard error."""
-    with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit) as ended:
-        patch.setattr(sys, "argv", ["prefix-router", *map(str, arguments)])
-        main()
-    return ended.value.code or 0, *capsys.readouterr()

@@ -2,12 +2,14 @@ import json
 import re
 import subprocess
 import sys
+from importlib.metadata import version
 from random import Random
 
 import pytest
 
 from sim.replay.run import POLICIES
-from tests.sim.replay.made import command, mooncake_line, write
+from tests.command import command
+from tests.sim.replay.made import mooncake_line, write
 
 CONTRACT = {
     *(
@@ -32,7 +34,7 @@ def trace(tmp_path):
     return write(tmp_path / "<b>&[red]$x$.jsonl", *lines)
 
 
-def test_all_policies_in_parallel_give_what_each_gives_alone(trace, capsys):
+def test_all_policies_in_parallel_give_what_each_gives_alone(trace):
     arguments = [
         sys.executable,
         "-m",
@@ -49,14 +51,12 @@ def test_all_policies_in_parallel_give_what_each_gives_alone(trace, capsys):
     assert [run["policy"] for run in runs] == list(POLICIES)
     assert all(run.keys() >= CONTRACT and run["hit_rate"] <= run["unlimited_hit_rate"] for run in runs)
     assert all(sum(run["breakdown"].values()) == run["measured_prompt_tokens"] for run in runs)
-    assert json.loads(command(capsys, "replay", trace, "--json")[1]) == {"runs": runs[:1]}
+    assert json.loads(command("replay", trace, "--json")[1]) == {"runs": runs[:1]}
 
 
-def test_the_table_and_the_report_show_the_figures_and_keep_names_as_text(trace, tmp_path, capsys):
-    run = json.loads(command(capsys, "replay", trace, "--policy", "llm-d", "--json")[1])["runs"][0]
-    status, table, _ = command(
-        capsys, "replay", trace, "--policy", "llm-d,round-robin", "--report", tmp_path / "r"
-    )
+def test_the_table_and_the_report_show_the_figures_and_keep_names_as_text(trace, tmp_path):
+    run = json.loads(command("replay", trace, "--policy", "llm-d", "--json")[1])["runs"][0]
+    status, table, _ = command("replay", trace, "--policy", "llm-d, round-robin", "--report", tmp_path / "r")
     page = (tmp_path / "r").read_text()
     assert status == 0 and trace.name in table and "&lt;b&gt;&amp;" in page and "<b>" not in page
     assert re.search(rf"llm-d +{run['hit_rate']:.1%} +{run['pooled_hit_rate']:.1%}", table)
@@ -64,24 +64,20 @@ def test_the_table_and_the_report_show_the_figures_and_keep_names_as_text(trace,
     assert page.count("<img") == 5 and set(re.findall(r'(?:src|href)="(\w*)', page)) == {"data"}
 
 
-def test_tune_finds_the_size_of_the_cache(trace, tmp_path, capsys):
+def test_tune_finds_the_size_of_the_cache(trace, tmp_path):
     pool = ("--pods", 2, "--cache-tokens", 45_000)
-    found = json.loads(
-        command(capsys, "tune", trace, *pool, "--no-sizing", "--json", "--report", tmp_path / "r")[1]
-    )
+    found = json.loads(command("tune", trace, *pool, "--no-sizing", "--json", "--report", tmp_path / "r")[1])
     assert found["conclusive"] and found["recommended_ledger_tokens"] == pytest.approx(45_000, rel=0.1)
     assert found["memory_bytes"] > 0 and found["helm_value"] in (tmp_path / "r").read_text()
 
 
-def test_tune_says_when_a_trace_cannot_tell_and_finds_the_fewest_pods(trace, capsys):
+def test_tune_says_when_a_trace_cannot_tell_and_finds_the_fewest_pods(trace):
     load = ("--speed", 20, "--slo-ttft", 1)
-    found = json.loads(command(capsys, "tune", trace, *load, "--pods", 2, "--json")[1])
+    found = json.loads(command("tune", trace, *load, "--pods", 2, "--json")[1])
     assert (found["conclusive"], found["recommended_ledger_tokens"]) == (False, 440_000)
     pods = next(pool["pods"] for pool in found["sizing"] if pool["cache_tokens"] == 440_000)
     fewer, enough = (
-        json.loads(command(capsys, "replay", trace, *load, "--pods", n, "--json")[1])["runs"][0][
-            "slo_attainment"
-        ]
+        json.loads(command("replay", trace, *load, "--pods", n, "--json")[1])["runs"][0]["slo_attainment"]
         for n in (pods - 1, pods)
     )
     assert fewer < 0.9 <= enough
@@ -100,11 +96,34 @@ def test_tune_says_when_a_trace_cannot_tell_and_finds_the_fewest_pods(trace, cap
         ("--cache-tokens 1024", "500 were too long"),
         ("--report nowhere/r.html", "no folder nowhere"),
         ("--url localhost", "expected a URL"),
+        ("--url 127.0.0.1:0", "expected a URL"),
         ("missing.jsonl", "missing.jsonl: no such file"),
         ("agent", "cannot be replayed together"),
     ],
 )
-def test_a_mistake_gives_one_line(trace, capsys, options, cause):
-    status, output, errors = command(capsys, "replay", trace, *options.split(), "--json")
+def test_a_mistake_gives_one_line(trace, options, cause):
+    status, output, errors = command("replay", trace, *options.split(), "--json")
     assert status and not output
     assert cause in errors and errors.count("\n") == 1
+
+
+@pytest.mark.parametrize("name", ["replay", "tune", "analyze"])
+def test_a_report_never_replaces_the_trace(trace, name):
+    before = trace.read_bytes()
+    status, _, errors = command(name, trace, "--report", trace)
+    assert status and "would overwrite" in errors and trace.read_bytes() == before
+
+
+def test_a_report_without_matplotlib_is_refused_before_the_run(trace, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    status, output, errors = command("replay", trace, "--report", tmp_path / "r")
+    assert status and not output and "needs matplotlib" in errors
+
+
+def test_an_indented_request_is_told_to_go_on_one_line(tmp_path):
+    (tmp_path / "log").write_text(json.dumps({"prompt": "Hi"}, indent=2))
+    assert "one record a line" in command("analyze", tmp_path / "log").err
+
+
+def test_the_version_is_printed():
+    assert command("--version") == (0, f"prefix-router {version('prefix-router')}\n", "")
