@@ -92,7 +92,9 @@ class Exchange:
         if route.response_id:
             self.prompt = Prompt(previous_response_id=route.response_id)
         else:
-            self.prompt = replace(read_prompt(route.api, self.body), text=b"")
+            prompt = read_prompt(route.api, self.body)
+            chain = prompt.chain and self.core.scheduler.recognise(prompt.chain, prompt.text)
+            self.prompt = replace(prompt, chain=chain, text=b"")
         self.decision_seconds = self.reading_seconds = perf_counter() - began
 
     async def place(self, only: Collection[Engine] | None = None, tried: Collection[Engine] = ()) -> Pod:

@@ -38,6 +38,8 @@ class Affinity:
         self._foreign_load = self._foreign_load * fading + engine.foreign
 
     def placed(self, path: list[Run], engine: Engine, engines: Sequence[Engine]) -> None:
+        if len(path) > 1 and not path[0].copies and (copy := path[1].copies.get(engine.ledger)):
+            copy.begun += 1
         if _is_newcomer(path):
             fading = 1 - 1 / (_NEWCOMERS_PER_ENGINE * len(engines) + 1)
             for each in engines:
@@ -49,7 +51,7 @@ class Affinity:
         pool = self._pool
         load = self._foreign_load + self._own_load + len(engines)
         if path and self._foreign_load > _SHARED_POOL_SHARE * load and self._own_load * _MOST_REPLICAS > load:
-            own = next((run for run in reversed(path) if run.branches <= _BRANCHES_PER_COPY), path[0])
+            own = next((run for run in path if run.parent.branches > _BRANCHES_PER_COPY), path[-1])
             draws = _draws(own.hashes[0], engines)
             winner, disagreement = min(draws), _DISAGREEMENT_WEIGHT * work * pool.prefill
             return [disagreement if draw > winner else 0.0 for draw in draws]
@@ -61,15 +63,17 @@ class Affinity:
         tie = _TIE_SECONDS * pool.decode
         key = path[0].hashes[0] if path else sum([engine.requests for engine in engines])
         share = sum([engine.taken for engine in engines]) / len(engines)
-        starved, crowded = _STARVED_SHARE * share - 1, _CROWDED_SHARE * share + 1
-        return [
-            tie
-            * (
-                draw
-                + (2 + 4 * (engine.taken - crowded) if engine.taken > crowded else engine.taken > starved)
-            )
-            for engine, draw in zip(engines, _draws(key, engines), strict=True)
-        ]
+        starved, crowded = _STARVED_SHARE * share - 1, _CROWDED_SHARE * share + 0.5
+        nudges = []
+        for engine, draw in zip(engines, _draws(key, engines), strict=True):
+            crowding = 2 + 4 * (engine.taken - crowded) if engine.taken > crowded else engine.taken > starved
+            nudges.append(tie * (draw + crowding))
+        # The count above is of all traffic, so it is slow to see a new prefix pile up on a few engines.
+        if len(path) > 1 and (fork := path[1]).branches < _NEWCOMERS_PER_ENGINE * len(engines):
+            for number, engine in enumerate(engines):
+                if (copy := fork.copies.get(engine.ledger)) and copy.begun * len(engines) > fork.branches:
+                    nudges[number] += tie * min(copy.begun, 2 * _BRANCHES_PER_COPY)
+        return nudges
 
     def common_tokens(self, path: list[Run], engines: int) -> float:
         """The length of a prefix that so many conversations begin with that more engines should have it.
@@ -82,8 +86,8 @@ class Affinity:
             copies = len(run.copies)
             earned = _BRANCHES_PER_COPY * min(copies, engines - 1)
             if run.computed and run.uses > earned and (run.branches > earned or _running(run) > earned):
-                window = max(requests - run.born + 1, min(requests, _NEWCOMERS_PER_ENGINE * engines))
-                if run.uses * engines > min(copies, engines / 2) * window:
+                share_of_traffic = run.uses / (requests - run.born + 1)
+                if share_of_traffic > min(copies / engines, 0.5):
                     return run.end + run.doubt
         return 0.0
 

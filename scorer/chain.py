@@ -113,6 +113,12 @@ def cut(
     return Chain(hashes[:], len(data), _kind_of(data) if kind is None else kind, previous)
 
 
+def last_hash_at(data: bytes, chain: Chain, size: int) -> int:
+    """The last hash of the chain of the prompt's first `size` bytes, which must hold a whole block."""
+    block = full_blocks(size)
+    return xxh3(data[offset_of(block) : size], chain.hashes[block - 1])
+
+
 def _hash_blocks(data: bytes, start: int, size: int, rolling: int) -> "array[int]":
     """The whole blocks of one span, or of its first `size` bytes."""
     first = full_blocks(start)

@@ -30,7 +30,7 @@ _EVICTION_WEIGHT: Final = 8.0
 # Fewer than a usual reply has, since the batch that a request joins soon changes.
 _DECODE_STEPS: Final = 64
 # Requests that bypass the router may be prefilling, and their size is unknown.
-_FOREIGN_WEIGHT: Final = 2.0
+_FOREIGN_WEIGHT: Final = 3.0
 # Memory is freed at the pace of real steps, and on a full engine those mostly carry prefill.
 _BUSY_STEP_RATIO: Final = 4.0
 
@@ -106,7 +106,8 @@ class Pricer:
         needs = tokens + self.expected_output(ticket)
         own_step = TOKEN_SECONDS + CONTEXT_SECONDS * tokens
         # A slow engine takes longer, but its time is worth less: the pool loses the same either way.
-        burn = (_PREFILL_WEIGHT - 1) * self._pool.prefill
+        # Latency can pass for quick prefill and slow decode, so the dearer rate is the safe one.
+        burn = (_PREFILL_WEIGHT - 1) * max(self._pool.prefill, self._pool.decode)
         eviction_rate = self._eviction_weight * TOKEN_SECONDS * self._pool.prefill
         protected_age = self._reuse.protected_age if self._protects else 0.0
         nudges = self._affinity.nudges(path, engines, uncommon_work)
@@ -134,7 +135,7 @@ class Pricer:
                     if head_start > starts_in:
                         starts_in, queue = head_start, max(queue, head_start)
                 short = ledger.pinned + needs - running.get(ledger, 0.0) - engine.room
-                if short > 0:
+                if short > 0 and engine.uses_memory:
                     freed_in = short / (ledger.pinned + 1) * self.usual_output * step * _BUSY_STEP_RATIO
                     starts_in, queue = max(starts_in, freed_in, step), queue + freed_in
                 if protected_age and engine.pressure and 2 * matched < tokens:

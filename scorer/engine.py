@@ -32,6 +32,7 @@ SCRAPE_STALE_SECONDS: Final = 10.0
 _POSITION_ERROR: Final = 0.02
 _FIRST_GUESS_ERROR: Final = 0.4
 _MOST_GUESSED_SHARE: Final = 0.3
+_EMPTY_SHARE: Final = 0.01
 _GAUGE_NOISE: Final = 1.4
 
 
@@ -46,6 +47,8 @@ class Engine(Load):
         self.avoided = False
         """It has been failing, so it is used only where nothing else will do."""
         self.caching = True
+        self.uses_memory = True
+        """False while its own gauge says that it is nearly empty, whatever the ledger believes."""
 
         self.ledger = Ledger(settings.ledger_tokens or UNKNOWN_CACHE_TOKENS, UNKNOWN_BLOCK_TOKENS)
         self.audit = Audit(self.ledger, weights)
@@ -84,6 +87,7 @@ class Engine(Load):
         if last and _restarted(last, scrape):
             self.reset(before=scrape.taken_at if not scrape.queries else last.taken_at)
         self.caching = scrape.caching
+        self.uses_memory = scrape.pinned_share is None or scrape.pinned_share > _EMPTY_SHARE
         if scrape.block_tokens:
             self.ledger.block_tokens = scrape.block_tokens
         self._size_up(scrape, now)

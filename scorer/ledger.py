@@ -18,6 +18,7 @@ REMEMBERED_CAPACITIES: Final = 8
 TOKENS_PER_COPY: Final = 160
 """Memory bound: a ledger keeps one queued copy for this many tokens of capacity, or `_MIN_COPIES`."""
 _MIN_COPIES: Final = 1024
+_BLURRED_TOKENS: Final = 4096
 _SURELY_EVICTED: Final = 1.5
 
 
@@ -25,6 +26,7 @@ class Copy:
     """One run on one engine, or, without a run, tokens that no prompt is known to match."""
 
     __slots__ = (
+        "begun",
         "gone",
         "ledger",
         "newer",
@@ -45,6 +47,8 @@ class Copy:
         """The token position at which the copy stops, if that is before the end of its run."""
         self.gone = 0.0
         """Tokens evicted from its tail."""
+        self.begun = 1
+        """Prompts that branched from its run on this engine."""
         self.pins = 0
         self.pinned_after = 0.0
         """The ledger's intake when a request last pinned it."""
@@ -85,17 +89,18 @@ class Ledger:
                 copy = run.copies[self] = Copy(self, run, 0.0, 0.0)
             elif copy.pins:
                 copy.pins += 1
-                copy.pinned_after = self.intake
                 continue
             else:
                 if copy.gone:
                     copy.reach = min(run.end, copy.reach) - copy.gone if copy.gone < copy.size else 0.0
                 self._unlink(copy)
-            copy.pins, copy.pinned_after = 1, self.intake
+            copy.pins = 1
             copy.size = max(0.0, run.end - run.parent.end)
             pinned += copy.size
         self.pinned += pinned
         self.intake += pinned
+        for run in path:
+            run.copies[self].pinned_after = self.intake
         self._leases += 1
         self._settle()
 
@@ -185,13 +190,11 @@ class Ledger:
         head = upper.copies[self] = Copy(
             self, upper, size, copy.reach if copy.reach < upper.end else math.inf
         )
-        head.pins, head.pinned_after, head.released_at = copy.pins, copy.pinned_after, copy.released_at
+        head.pins, head.pinned_after = copy.pins, copy.pinned_after
         copy.size -= size
         if copy.pins:
             return
-        head.older, head.newer = copy, copy.newer
-        copy.newer.older = copy.newer = head
-        self._copies += 1
+        self._insert_after(copy, head)
         if copy.gone > copy.size:
             head.gone, copy.gone = copy.gone - copy.size, copy.size
             if self._frontier is copy:
@@ -263,8 +266,36 @@ class Ledger:
         self._frontier = copy
         most_copies = max(_MIN_COPIES, self.capacity / TOKENS_PER_COPY)
         most_tokens = REMEMBERED_CAPACITIES * self.capacity
-        while self._copies > most_copies or self._queued - ends.newer.size > most_tokens:
+        while self._queued - ends.newer.size > most_tokens or (
+            self._copies > most_copies and ends.newer.gone
+        ):
             self._drop(ends.newer)
+        if self._copies > most_copies:
+            self._blur(0.75 * most_copies)
+
+    def _blur(self, most_copies: float) -> None:
+        """Forget what the oldest small prompts were, but not the room they take, so that large ones stay."""
+        ends = self._ends
+        copy, blurred = ends.newer, None
+        while copy is not ends and self._copies > most_copies:
+            small, copy = copy, copy.newer
+            size = small.size
+            if size > 2 * TOKENS_PER_COPY or small.gone or (small.run and small.run.children):
+                continue
+            if blurred is None or blurred.size > _BLURRED_TOKENS:
+                blurred = Copy(self, None, 0.0, 0.0)
+                self._insert_after(small, blurred)
+            self._drop(small)
+            blurred.size += size
+            self.idle += size
+            self._queued += size
+        while self._copies > most_copies:
+            self._drop(ends.newer)
+
+    def _insert_after(self, older: Copy, copy: Copy) -> None:
+        copy.older, copy.newer, copy.released_at = older, older.newer, older.released_at
+        older.newer.older = older.newer = copy
+        self._copies += 1
 
 
 def matches(path: list[Run]) -> tuple[dict[Ledger, float], dict[Ledger, float]]:

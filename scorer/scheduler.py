@@ -9,7 +9,10 @@ import math
 from collections.abc import Sequence
 from typing import Final
 
+from msgspec.structs import replace
+
 from scorer.affinity import Affinity
+from scorer.chain import Chain
 from scorer.cost import Cost, Pricer, cheapest, choose
 from scorer.engine import Engine
 from scorer.events import LineFull, NoEngine, Outcome, Scrape, Ticket, Usage
@@ -72,6 +75,11 @@ class Scheduler:
         engine.observe(scrape, now)
         self._reuse.assess(engine, now)
         self._affinity.scraped(engine, len(self.engines))
+
+    def recognise(self, chain: Chain, text: bytes) -> Chain:
+        """For a driver that has the prompt's bytes: the chain, told which earlier prompt it continues."""
+        turn = None if chain.previous else self.tree.short_turn(chain, text)
+        return replace(chain, previous=turn) if turn else chain
 
     def submit(self, ticket: Ticket, now: float) -> bool:
         """True if the ticket has its engine now. Unless this raises, `finish` must follow."""

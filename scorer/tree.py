@@ -9,9 +9,10 @@ from __future__ import annotations
 
 from array import array
 from bisect import bisect_left
+from itertools import islice
 from typing import TYPE_CHECKING, Final
 
-from scorer.chain import TOKEN_IDS, Chain, Turn, offset_of
+from scorer.chain import TOKEN_IDS, Chain, Turn, last_hash_at, offset_of
 
 if TYPE_CHECKING:
     from scorer.ledger import Copy, Ledger
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 _UNEVENNESS: Final = 0.15
 # The bytes of a turn's frame, which the engine did not generate.
 _FRAME_TOKENS: Final = 8
+_SIBLINGS_TRIED: Final = 64
 
 
 class Run:
@@ -149,6 +151,24 @@ class Tree:
             run, block = child, end
         run.tickets += 1
         return run
+
+    def short_turn(self, chain: Chain, text: bytes) -> Turn | None:
+        """An earlier prompt that this one extends, where no reply marks the place and hashes cannot tell,
+        because all that was its own lay within one block of a branch point."""
+        hashes, run, block = chain.hashes, self.root, 0
+        while run.children and (child := run.children.get(hashes[block])):
+            block += len(child.hashes)
+            if block >= len(hashes) or hashes[block - 1] != child.hashes[-1]:
+                return None
+            run = child
+        for sibling in (
+            islice(reversed(run.children.values()), _SIBLINGS_TRIED) if block and run.children else ()
+        ):
+            size = sibling.end_byte
+            short = len(sibling.hashes) == 1 and not sibling.children and offset_of(block) < size < chain.size
+            if short and last_hash_at(text, chain, size) == sibling.hashes[0]:
+                return Turn(sibling.hashes[0], size, 0)
+        return None
 
     def leave(self, leaf: Run) -> None:
         leaf.tickets -= 1

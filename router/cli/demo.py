@@ -26,6 +26,8 @@ def demo(
     as_json: Json = False,
 ) -> None:
     """Compare the router with round-robin on simulated pods. Needs no GPU."""
+    from asyncio import CancelledError
+
     import uvloop
 
     from sim.report.blocks import Table
@@ -34,7 +36,10 @@ def demo(
         f"Starting the router twice, each time in front of {_PODS} simulated pods (an 8B model on an H100).\n"
         f"Both get the same {_CONVERSATIONS} conversations of {_TURNS} turns, {_AT_ONCE} at a time."
     )
-    runs = uvloop.run(_compare(time_scale))
+    try:
+        runs = uvloop.run(_compare(time_scale))
+    except CancelledError:
+        raise KeyboardInterrupt from None
     columns = ["policy", "requests", "hit rate", "first token\nmean", "first token\np50", "first token\np99"]
     rows = [
         [run["policy"], str(run["requests"]), f"{run['hit_rate']:.0%}"]
@@ -59,9 +64,10 @@ async def _compare(time_scale: float) -> list[dict[str, Any]]:
     from rich.console import Console
     from rich.progress import Progress
 
-    # Ctrl-C already unwinds everything, so the other ways to be told to stop become that.
-    for number in (signal.SIGTERM, signal.SIGHUP):
-        asyncio.get_running_loop().add_signal_handler(number, signal.raise_signal, signal.SIGINT)
+    task = asyncio.current_task()
+    assert task
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        asyncio.get_running_loop().add_signal_handler(number, lambda: task.cancelling() or task.cancel())
     trace = _conversations()
     with Progress(console=Console(stderr=True), redirect_stdout=False) as bars:
         runs = [asyncio.create_task(_run(policy, trace, time_scale, bars)) for policy in _POLICIES]

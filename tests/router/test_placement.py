@@ -3,6 +3,8 @@
 import asyncio
 import contextlib
 from collections import Counter
+from itertools import product
+from random import Random
 
 import pytest
 from yarl import URL
@@ -65,6 +67,23 @@ async def test_sequential_conversations_on_one_system_prompt_spread_and_stick(
     assert len(shares) == pods
     assert max(shares.values()) <= 2 * count / pods
     assert all(len(set(conversation.pods)) == 1 for conversation in conversations)
+
+
+@pytest.mark.parametrize("form", [str, list], ids=["text", "token-ids"])
+async def test_completions_with_short_turns_spread_and_stick_on_a_router_with_a_past(form):
+    def piece(tokens, seed):
+        return words(tokens, seed) if form is str else Random(str(seed)).choices(range(30_000), k=tokens)
+
+    shared, homes = piece(30_000, "shared"), [[] for _ in range(24)]
+    async with rig(4) as router:
+        for seed in range(70):
+            await router.post(COMPLETIONS, prompt=piece(100, ("past", seed)))
+        prompts = [shared] * len(homes)
+        for turn, number in product(range(4), range(len(homes))):
+            prompts[number] = prompts[number] + piece(50, (number, turn))
+            homes[number].append(router.pod_of(await router.post(COMPLETIONS, prompt=prompts[number])))
+    assert max(Counter(pods[0] for pods in homes).values()) <= 12
+    assert sum(len(set(pods)) == 1 for pods in homes) >= 23
 
 
 async def test_one_busy_pod_does_not_end_affinity_for_the_rest():

@@ -1,0 +1,46 @@
+from random import Random
+
+import pytest
+
+from scorer.chain import TOKEN_IDS, cut
+from scorer.events import Outcome, Ticket, Usage
+from scorer.ledger import TOKENS_PER_COPY
+from scorer.scheduler import Scheduler
+from scorer.settings import Settings
+
+
+def served(scheduler, tokens, seed, output=1, outcome=Outcome.DONE):
+    ticket = Ticket(cut(Random(seed).randbytes(4 * tokens), "m", kind=TOKEN_IDS), max_tokens=output)
+    scheduler.submit(ticket, 0)
+    scheduler.finish(ticket, 0, outcome, Usage(tokens, None, output))
+    return ticket.predicted_tokens
+
+
+def single(capacity):
+    scheduler = Scheduler(Settings(ledger_tokens=capacity))
+    return scheduler, scheduler.add_engine("pod", 0).ledger
+
+
+def test_many_small_prompts_take_their_room_without_flushing_a_large_one():
+    scheduler, ledger = single(200_000)
+    served(scheduler, 20_000, "document")
+    for seed in range(3000):
+        served(scheduler, 25, seed, output=24)
+    assert ledger.idle == pytest.approx(20_000 + 3000 * 48)
+    assert ledger._copies <= 200_000 / TOKENS_PER_COPY
+    assert served(scheduler, 20_000, "document") == 20_000 - 16
+
+
+def test_output_takes_room():
+    scheduler, _ = single(1600)
+    served(scheduler, 800, "first")
+    served(scheduler, 160, "talkative", output=961)
+    assert served(scheduler, 800, "first") == 1600 - 160 - 960
+
+
+def test_a_refused_request_gives_back_what_it_would_have_evicted():
+    scheduler, _ = single(1600)
+    served(scheduler, 1200, "kept")
+    served(scheduler, 1500, "refused", outcome=Outcome.REFUSED)
+    assert served(scheduler, 1200, "kept", outcome=Outcome.REFUSED) == 1200 - 16
+    assert served(scheduler, 1500, "refused") == 0
