@@ -13,6 +13,7 @@ from msgspec.structs import asdict
 from router.config import MIB
 from router.core import Core
 from router.exchange import Exchange
+from router.metrics import COST_PARTS
 from scorer.cost import Cost
 from scorer.events import Ticket, Usage
 
@@ -20,7 +21,6 @@ MOST_BYTES: Final = 16 * MIB
 # Upper bounds on what an attempt keeps alive: its own objects, and those for each pod of the pool.
 _ATTEMPT_BYTES: Final = 1500
 _POD_BYTES: Final = 400
-_COST_PARTS: Final = ("queue", "prefill", "decode", "eviction", "affinity")
 # vLLM makes a reply's id from the request's.
 _REPLY_ID_PREFIXES: Final = ("", "chatcmpl-", "cmpl-", "resp_")
 
@@ -122,5 +122,5 @@ def _candidate(cost: Cost) -> dict[str, Any]:
         "requests": cost.requests,
         "starts_in_seconds": cost.starts_in,
         "cost_seconds": cost.total,
-        "cost_parts": {part: getattr(cost, part) for part in _COST_PARTS},
+        "cost_parts": {part: getattr(cost, part) for part in COST_PARTS},
     }

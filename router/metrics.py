@@ -29,7 +29,7 @@ OUTCOMES: Final = (
     *("no_pod", "unknown_model", "unknown_route", "too_large", "buffer_full", "line_full", "quarantined"),
     "router_error",
 )
-_SCORE_PARTS: Final = ("queue", "prefill", "decode", "eviction", "affinity")
+COST_PARTS: Final = ("queue", "prefill", "decode", "eviction", "affinity")
 _LATENCIES: Final = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 45, 90, 180, 600)
 _MOMENTS: Final = (5e-5, 1e-4, 2.5e-4, 5e-4, 1e-3, 2.5e-3, 0.01, 0.025, 0.1, 0.25, 1, 5)
 
@@ -171,7 +171,7 @@ class Metrics(Collector):
             "pod_score_part_seconds", "The terms that add up to the pod's score.", "endpoint", "part"
         )
         for engine in core.pool.owners:
-            for part in _SCORE_PARTS if engine.last_cost else ():
+            for part in COST_PARTS if engine.last_cost else ():
                 parts.add_metric([engine.name, part], getattr(engine.last_cost, part))
         yield parts
 

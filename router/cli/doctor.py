@@ -3,6 +3,7 @@ from typing import Annotated, Any, Final
 from typer import Option
 
 from router.cli.asking import AdminPort, AdminUrl, AsJson, ask
+from router.cli.endpoints import pod_urls
 
 _PODS_NAMED: Final = 12
 
@@ -37,13 +38,12 @@ def doctor(
 async def _examine_pods(endpoints: list[str], key: str | None, probe: bool) -> dict[str, Any]:
     import logging
 
-    from router.cli.serve import _pod_url
     from router.config import Config
     from router.doctor import examine, probe_reporting, watching
 
     logging.getLogger("prefix_router").addHandler(logging.NullHandler())
-    urls = tuple(_pod_url(url.strip()) for urls in endpoints for url in urls.split(",") if url.strip())
-    async with watching(Config(endpoints=urls, probe_api_key=key and key.strip())) as insight:
+    config = Config(endpoints=pod_urls(endpoints), probe_api_key=key and key.strip())
+    async with watching(config) as insight:
         if probe:
             await probe_reporting(insight)
         return examine(insight)

@@ -3,6 +3,7 @@ from typing import Annotated, Any
 
 import typer
 
+from router.cli.endpoints import pod_urls
 from router.config import MIB, Config
 from scorer.errors import UserError
 from scorer.settings import POLICIES, Settings, ledger_tokens_of
@@ -144,13 +145,17 @@ def serve(
     from router import service
     from router.logs import start_logging
 
-    endpoints = tuple(
-        _pod_url(url.strip()) for urls in endpoint or () for url in urls.split(",") if url.strip()
-    )
+    endpoints = pod_urls(endpoint or [])
     if sum(map(bool, (endpoints, selector, inference_pool))) != 1:
         raise UserError(
             "say where the pods are, with exactly one of --endpoint, --selector and --inference-pool"
         )
+    if endpoints and target_port:
+        raise UserError("--target-port goes with --selector: give each --endpoint its own port")
+    if ext_proc_port is None and (
+        ext_proc_health_port is not None or ext_proc_plaintext or ext_proc_cert_dir
+    ):
+        raise UserError("the other --ext-proc flags need --ext-proc-port")
     if max_body_mib > max_buffered_mib:
         raise UserError("--max-body-mib cannot be more than --max-buffered-mib")
     config = Config(
@@ -194,20 +199,3 @@ def serve(
     )
     start_logging()
     uvloop.run(service.serve(config))
-
-
-def _pod_url(text: str) -> str:
-    from yarl import URL
-
-    try:
-        url = URL(text if "://" in text else f"http://{text}")
-    except ValueError as error:
-        raise UserError(f"an --endpoint is not a URL: {error}") from None
-    if url.user or url.password:
-        raise UserError(
-            "an --endpoint cannot hold credentials: clients send their own, and probes use --probe-api-key"
-        )
-    if url.scheme not in ("http", "https") or not url.host or url.query_string:
-        raise UserError(f"--endpoint {text} is not of the form http://HOST:PORT")
-    # SDKs are given a base URL that ends in /v1, so people paste that.
-    return str(url.with_path(url.path.rstrip("/").removesuffix("/v1")))

@@ -25,6 +25,8 @@ COMMAND = [sys.executable, "-m", "router"]
         ([], {}, "--endpoint"),
         (["--endpoint", "ftp://x"], {}, "http://HOST:PORT"),
         (["--endpoint", "http://me:hunter2@127.0.0.1:1"], {}, "credentials"),
+        (["--endpoint", "127.0.0.1:1", "--target-port", "1"], {}, "goes with --selector"),
+        (["--endpoint", "127.0.0.1:1", "--ext-proc-plaintext"], {}, "need --ext-proc-port"),
         (["--idle-timeout", "nan"], {"ENDPOINT": "127.0.0.1:1"}, "--idle-timeout"),
         ([], {"ENDPOINT": "127.0.0.1:1", "POLICY": "best"}, "unknown policy"),
         (["--endpoint", "127.0.0.1:1", "--admin-port", "{taken}"], {}, "--admin-port"),
