@@ -25,17 +25,22 @@ _SHARED_POOL_SHARE: Final = 0.4
 _DISAGREEMENT_WEIGHT: Final = 12.0
 _MOST_REPLICAS: Final = 16
 _SCRAPES_PER_ENGINE: Final = 30
+# A router that is starting, or taking over from another, sees such load for a moment.
+_SCRAPES_TO_BELIEVE: Final = 20
 
 
 class Affinity:
     def __init__(self, tree: Tree, pool: Slowness) -> None:
         self._tree, self._pool = tree, pool
-        self._own_load = self._foreign_load = 0.0
+        self._own_load = self._foreign_load = self._shared_for = 0.0
 
     def scraped(self, engine: Engine, engines: int) -> None:
         fading = 1 - 1 / (_SCRAPES_PER_ENGINE * engines + 1)
         self._own_load = self._own_load * fading + engine.in_flight
         self._foreign_load = self._foreign_load * fading + engine.foreign
+        load = self._foreign_load + self._own_load + engines
+        shared = self._foreign_load > _SHARED_POOL_SHARE * load and self._own_load * _MOST_REPLICAS > load
+        self._shared_for = self._shared_for + 1 / engines if shared else 0.0
 
     def placed(self, path: list[Run], engine: Engine, engines: Sequence[Engine]) -> None:
         if len(path) > 1 and not path[0].copies and (copy := path[1].copies.get(engine.ledger)):
@@ -49,8 +54,7 @@ class Affinity:
     def nudges(self, path: list[Run], engines: Sequence[Engine], work: float) -> list[float]:
         """Seconds to add to each engine's cost. `work` is the prompt's own prefill, in reference seconds."""
         pool = self._pool
-        load = self._foreign_load + self._own_load + len(engines)
-        if path and self._foreign_load > _SHARED_POOL_SHARE * load and self._own_load * _MOST_REPLICAS > load:
+        if path and self._shared_for > _SCRAPES_TO_BELIEVE:
             own = next((run for run in path if run.parent.branches > _BRANCHES_PER_COPY), path[-1])
             draws = _draws(own.hashes[0], engines)
             winner, disagreement = min(draws), _DISAGREEMENT_WEIGHT * work * pool.prefill

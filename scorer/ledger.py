@@ -15,7 +15,7 @@ from scorer.tree import Run
 
 REMEMBERED_CAPACITIES: Final = 8
 """Ghosts are kept down to this many times the capacity."""
-TOKENS_PER_COPY: Final = 160
+TOKENS_PER_COPY: Final = 192
 """Memory bound: a ledger keeps one queued copy for this many tokens of capacity, or `_MIN_COPIES`."""
 _MIN_COPIES: Final = 1024
 _BLURRED_TOKENS: Final = 4096

@@ -15,6 +15,7 @@ POINTS = {CONVERSATION: (2, 0.007), SYNTHETIC: (2, 0.007), CLAUDE_CODE: (40, 0.0
 TO_HALVE = ("gie", "llm-d", "vllm-router", "smg", "dynamo")
 TRUE_TOKENS = Profile().cache_tokens
 TURNOVERS = 3
+WRONG_RATIOS = (0.25, 4)
 
 CONDITIONS = {
     "Replies give cached tokens": Setup(feedback=Feedback.CACHED),
@@ -59,27 +60,30 @@ def accuracy(lab: Lab) -> None:
 def convergence(lab: Lab) -> None:
     rows = []
     for workload, (load, _) in POINTS.items():
-        for feedback in [Feedback.COUNTS] if lab.quick else Feedback:
-            row = [workload, feedback.value]
-            starts = [
-                Settings(ledger_tokens=int(TRUE_TOKENS * ratio), ledger_adapts=True) for ratio in (0.25, 4)
+        starts = {
+            f"`--ledger-tokens`; feedback `{feedback.value}`": [
+                (
+                    Setup(feedback=feedback),
+                    Settings(ledger_tokens=int(TRUE_TOKENS * ratio), ledger_adapts=True),
+                )
+                for ratio in WRONG_RATIOS
             ]
-            setup = Setup(feedback=feedback)
-            for result in lab.results(
-                Case(workload, setup=setup, settings=start).at(load) for start in starts
-            ):
+            for feedback in ([Feedback.COUNTS] if lab.quick else Feedback)
+        }
+        starts["The pods; feedback `counts`"] = [
+            (Setup(advertised_ratio=ratio), Settings(ledger_adapts=True)) for ratio in WRONG_RATIOS
+        ]
+        for source, cases in starts.items():
+            row = [workload, source]
+            for result in lab.results(Case(workload, "default", *case).at(load) for case in cases):
                 late = [size for size in result.ledger_sizes if size.turnovers >= TURNOVERS]
                 first = {size.pod: size.tokens / TRUE_TOKENS for size in reversed(late)}.values()
                 met = all(abs(ratio - 1) <= 0.15 for ratio in first)
                 row.append(f"{min(first):.2f} to {max(first):.2f}: {verdict(met)}")
             rows.append(row)
     note = f"Each ledger over its true size after {TURNOVERS} turnovers of the cache. Target: 0.85 to 1.15."
-    table(
-        "A ledger that starts at the wrong size",
-        ["Trace", "Feedback", "From a quarter", "From four times"],
-        rows,
-        note,
-    )
+    columns = ["Trace", "Wrong size from", "From a quarter", "From four times"]
+    table("A ledger that starts at the wrong size", columns, rows, note)
 
 
 def tuning(lab: Lab) -> None:

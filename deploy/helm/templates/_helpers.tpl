@@ -107,7 +107,7 @@ labels:
 
 {{/*
 256 MiB for the process and 5,000 streams (384 with a capture), the buffered bodies, seven times the one being
-parsed, and 10 bytes for each token of ledger: 1 KiB an entry for every 160 tokens, and 8 bytes a hash.
+parsed, and 10 bytes for each token of ledger: 1 KiB an entry for every 192 tokens, and 8 bytes a hash.
 A ledger has at least 1,024 entries.
 */}}
 {{- define "router.memoryMiB" -}}
