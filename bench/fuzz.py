@@ -80,7 +80,7 @@ ODD_VALUES = [
 def serve_one(chain=None, max_tokens=None, usage=None, scrapes=()):
     """Whatever a parser gives, the scheduler must be able to take."""
     scheduler = Scheduler(Settings(max_wait=0))
-    engine = scheduler.add_engine("pod", 0)
+    engine = scheduler.add_engine("pod")
     for now, scrape in enumerate([*scrapes, None, None]):
         if scrape:
             scheduler.scraped(engine, scrape, now)

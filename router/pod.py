@@ -71,7 +71,7 @@ class Pod:
             del self._owners[engine]
         ranks = list(ranks)
         self.engines = {
-            rank: scheduler.add_engine(self.name if len(ranks) == 1 else f"{self.name}/{rank}", monotonic())
+            rank: scheduler.add_engine(self.name if len(ranks) == 1 else f"{self.name}/{rank}")
             for rank in ranks
         }
         self._owners.update(dict.fromkeys(self.engines.values(), self))

@@ -107,16 +107,14 @@ def cut(
     previous = None
     if reply:
         start, end = reply
-        before = full_blocks(start)
-        last_hash = xxh3(data[offset_of(before) : start], hashes[before - 1] if before else root)
-        previous = Turn(last_hash, start, end - start)
+        previous = Turn(last_hash_at(data, hashes, start, root), start, end - start)
     return Chain(hashes[:], len(data), _kind_of(data) if kind is None else kind, previous)
 
 
-def last_hash_at(data: bytes, chain: Chain, size: int) -> int:
-    """The last hash of the chain of the prompt's first `size` bytes, which must hold a whole block."""
+def last_hash_at(data: bytes, hashes: "array[int]", size: int, root: int = 0) -> int:
+    """The last hash of the chain of the prompt's first `size` bytes. Under one block, it takes `root`."""
     block = full_blocks(size)
-    return xxh3(data[offset_of(block) : size], chain.hashes[block - 1])
+    return xxh3(data[offset_of(block) : size], hashes[block - 1] if block else root)
 
 
 def _hash_blocks(data: bytes, start: int, size: int, rolling: int) -> "array[int]":

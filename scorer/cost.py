@@ -75,11 +75,11 @@ def cheapest(costs: Sequence[Cost]) -> Cost:
 
 def choose(costs: Sequence[Cost]) -> Cost:
     """The cheapest, unless one that is nearly as cheap can start at once."""
-    best = min(costs, key=_total)
+    best = cheapest(costs)
     if not best.starts_in:
         return best
     most = best.total + _SETTLE_FOR_SECONDS
-    return min([cost for cost in costs if cost.total <= most and not cost.starts_in] or [best], key=_total)
+    return cheapest([cost for cost in costs if cost.total <= most and not cost.starts_in] or [best])
 
 
 class Pricer:

@@ -56,7 +56,7 @@ class Scheduler:
         """Whether `due` and `recall` are sure to have nothing."""
         return not self.waiting and not self._recaller.queues
 
-    def add_engine(self, name: str, now: float) -> Engine:
+    def add_engine(self, name: str) -> Engine:
         engine = Engine(name, self.settings, self._weights, self._slowness)
         # It starts level with the others, so that it gets its share and is not flooded.
         engine.taken = sum(other.taken for other in self.engines) / max(1, len(self.engines))

@@ -166,7 +166,7 @@ class Tree:
         ):
             size = sibling.end_byte
             short = len(sibling.hashes) == 1 and not sibling.children and offset_of(block) < size < chain.size
-            if short and last_hash_at(text, chain, size) == sibling.hashes[0]:
+            if short and last_hash_at(text, hashes, size) == sibling.hashes[0]:
                 return Turn(sibling.hashes[0], size, 0)
         return None
 

@@ -30,7 +30,7 @@ class Production(Router):
         self.ledger_sizes: list[LedgerSize] = []
         self._setup, self._engines = setup, engines
         self._prompts = prompts_of(trace, setup.seed)
-        self._views = [self.scheduler.add_engine(f"pod-{pod}", -2.0) for pod in range(len(engines))]
+        self._views = [self.scheduler.add_engine(f"pod-{pod}") for pod in range(len(engines))]
         self._pods = {view.name: pod for pod, view in enumerate(self._views)}
         self._tickets: dict[Job, Ticket] = {}
         self._jobs: dict[Ticket, Job] = {}

@@ -64,7 +64,7 @@ class Events(RuleBasedStateMachine):
 
     @rule()
     def add_engine(self):
-        self.engines.append(self.scheduler.add_engine(f"pod-{len(self.engines)}", self.now))
+        self.engines.append(self.scheduler.add_engine(f"pod-{len(self.engines)}"))
 
     @precondition(lambda self: self.scheduler.engines)
     @rule(pick=picks, change=st.sampled_from(["remove", "ready", "avoid", "restart"]))

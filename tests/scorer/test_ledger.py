@@ -18,7 +18,7 @@ def served(scheduler, tokens, seed, output=1, outcome=Outcome.DONE):
 
 def single(capacity):
     scheduler = Scheduler(Settings(ledger_tokens=capacity))
-    return scheduler, scheduler.add_engine("pod", 0).ledger
+    return scheduler, scheduler.add_engine("pod").ledger
 
 
 def test_many_small_prompts_take_their_room_without_flushing_a_large_one():

@@ -19,7 +19,7 @@ from sim.traces.trace import Limits
 def pool(engines=1, **settings):
     scheduler = Scheduler(Settings(**settings))
     for number in range(engines):
-        engine = scheduler.add_engine(f"pod-{number}", 0)
+        engine = scheduler.add_engine(f"pod-{number}")
         scheduler.scraped(engine, Scrape(taken_at=0, cache_tokens=440_000, block_tokens=16), 0)
     return scheduler
 

@@ -13,7 +13,7 @@ from scorer.settings import Settings
 class Router:
     def __init__(self, ledger_tokens=60_000, **settings):
         self.scheduler = Scheduler(Settings(ledger_tokens=ledger_tokens, **settings))
-        self.engines = [self.scheduler.add_engine(name, 0.0) for name in "ab"]
+        self.engines = [self.scheduler.add_engine(name) for name in "ab"]
 
     def serve(self, text, engine, now, reply=None):
         """Gives the tokens that were predicted cached."""
