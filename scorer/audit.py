@@ -168,7 +168,8 @@ class Audit:
             if missed > 0:
                 self._ledger.add_foreign(missed, now)
             return
-        if not silent or any(claim.chain is None for claim in silent):
+        # If replies reported more hits than were counted, the claims were matched to the wrong scrape.
+        if hits < 0 or not silent or any(claim.chain is None for claim in silent):
             return
         scale = 1 + surplus / estimated if estimated else 1.0
         guessed = [claim for claim in silent if not claim.measured]

@@ -191,12 +191,14 @@ class Ledger:
             self, upper, size, copy.reach if copy.reach < upper.end else math.inf
         )
         head.pins, head.pinned_after = copy.pins, copy.pinned_after
+        live = copy.size - copy.gone
         copy.size -= size
         if copy.pins:
             return
         self._insert_after(copy, head)
-        if copy.gone > copy.size:
-            head.gone, copy.gone = copy.gone - copy.size, copy.size
+        if live < size:
+            # Worked out from what is live, so that rounding cannot revive a sliver of a ghost.
+            head.gone, copy.gone = size - live, copy.size
             if self._frontier is copy:
                 self._frontier = head
 
@@ -318,7 +320,8 @@ def matches(path: list[Run]) -> tuple[dict[Ledger, float], dict[Ledger, float]]:
                 continue
             if copy.gone:
                 if copy.gone < copy.size:
-                    held[ledger] = min(end, copy.reach) - copy.gone
+                    # A measurement may have shortened the run since the copy was sized.
+                    held[ledger] = max(run.parent.end, min(end, copy.reach) - copy.gone)
             elif copy.pins or copy.reach >= end:
                 # Where prompts part is known only roughly: the nearest engine block within doubt counts.
                 half_block = ledger.block_tokens / 2

@@ -1,6 +1,8 @@
 """Drives the scheduler through random orders of events, and checks what must always hold."""
 
 import math
+import os
+from functools import partial
 from random import Random
 
 import pytest
@@ -17,7 +19,7 @@ PIECES = [Random(seed).randbytes(size) for seed, size in enumerate([0, 7, 64, 30
 MAX_WAIT = 20.0
 picks = st.integers(0, 1000)
 pieces = st.integers(0, len(PIECES) - 1).map(lambda index: PIECES[index])
-counts = st.none() | st.integers(1, 200_000)
+counts = st.none() | st.integers(0, 200_000)
 
 
 def queue_of(ledger):
@@ -97,6 +99,8 @@ class Events(RuleBasedStateMachine):
                     assert 0 <= ticket.predicted_tokens <= ticket.prompt_tokens
                 else:
                     assert min(ticket.costs, key=lambda cost: cost.total).engine.in_flight
+                assert all(0 <= cost.matched <= ticket.prompt_tokens for cost in ticket.costs)
+                assert all(0 <= cost.total < math.inf for cost in ticket.costs)
                 self.open.append(ticket)
             except (NoEngine, LineFull):
                 pass
@@ -114,26 +118,39 @@ class Events(RuleBasedStateMachine):
         outcome=st.sampled_from(Outcome),
         usage=st.builds(Usage, counts, counts, counts),
         many=picks,
+        plausible=st.booleans(),
     )
-    def finish(self, pick, outcome, usage, many):
+    def finish(self, pick, outcome, usage, many, plausible):
         for _ in range(min(len(self.open), 1 + many % 3)):
             ticket = self.open[pick % len(self.open)]
+            if plausible:
+                tokens = round(ticket.prompt_tokens)
+                cached = usage.cached_tokens and min(tokens, usage.cached_tokens)
+                usage = Usage(usage.prompt_tokens and tokens, cached, usage.output_tokens)
             self.end(ticket, outcome, usage)
             self.scheduler.finish(ticket, self.now, outcome)
         self.settle()
 
     @precondition(lambda self: self.scheduler.engines)
-    @rule(pick=picks, growth=st.integers(-1000, 100_000), hits=counts, waiting=st.none() | st.integers(0, 30))
+    @rule(
+        pick=picks,
+        growth=st.none() | st.integers(-1000, 100_000),
+        hits=counts,
+        waiting=st.none() | st.integers(0, 30),
+    )
     def scrape(self, pick, growth, hits, waiting):
         engine = self.scheduler.engines[pick % len(self.scheduler.engines)]
         last = engine.scrape or Scrape(taken_at=0)
+        if growth is None:
+            # Only counters that match what was sent are learned from.
+            growth = round(sum(claim.tokens for claim in engine.audit._uncounted))
         scrape = Scrape(
             taken_at=self.now,
             running=engine.in_flight,
             waiting=waiting,
             pinned_share=0.3,
             queries=max(0, (last.queries or 0) + growth),
-            hits=hits and (last.hits or 0) + min(hits, abs(growth)),
+            hits=None if hits is None else (last.hits or 0) + min(hits, abs(growth)),
             cache_tokens=100_000,
             block_tokens=512 if pick % 7 == 0 else 16,
         )
@@ -153,6 +170,8 @@ class Events(RuleBasedStateMachine):
         for engine in self.engines:
             assert engine.in_flight == sum(ticket.engine is engine for ticket in self.open)
             assert all(ticket in self.open for ticket in engine.prefilling)
+            totals = engine.audit.totals
+            assert totals.false_hits <= totals.predicted + 1e-3
             assert not math.isnan(engine.prefill_ends_at + engine.step_work + engine.pressure)
 
     @invariant()
@@ -191,3 +210,40 @@ Events.TestCase.settings = settings(
     suppress_health_check=list(HealthCheck),
 )
 TestEvents = Events.TestCase
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("WALKS", "150"))))
+def test_a_long_walk(seed):
+    """Hypothesis keeps its runs short, and seldom gets as far as eviction and learning."""
+    random, events = Random(seed), Events.__new__(Events)
+    choice, pick = random.choice, partial(random.randint, 0, 1000)
+    piece = partial(choice, choice([PIECES, PIECES[:5], PIECES[3:]]))
+    weights, lies = [random.random() * most for most in (0.05, 0.15, 4, 3, 5, 4, 3)], random.random() ** 3
+
+    def count():
+        return choice([None, random.randint(0, choice([1, 300, 5000, 200_000]))])
+
+    events.start(choice([None, None, 3000, 60_000]))
+    for step, event in enumerate(random.choices(range(len(weights)), weights, k=400)):
+        honest, engines = random.random() > lies, events.scheduler.engines
+        if event == 0:
+            events.add_engine()
+        elif event == 1 and engines:
+            events.change_engine(pick(), choice(["remove", "ready", "avoid", "restart"]))
+        elif event == 2:
+            requests = [(pick(), piece(), piece()) for _ in range(choice([1, 1, 4]))]
+            events.submit(requests, choice(["turn", "text"] * 2 + ["unreadable"]), choice([True, False]))
+        elif event == 3 and events.open:
+            events.first_token(pick())
+        elif event == 4 and events.open:
+            outcome = choice([Outcome.DONE] * 4 + list(Outcome))
+            events.finish(pick(), outcome, Usage(count(), count(), count()), pick(), honest)
+        elif event == 5 and engines:
+            growth = None if honest else random.randint(-1000, 100_000)
+            events.scrape(pick(), growth, count(), choice([None, 0, random.randint(0, 30)]))
+        elif event == 6:
+            events.pass_time(choice([0.001, 0.3, 4, 30]))
+        if not step % 20:
+            events.counts_match_the_open_requests()
+            events.ledgers_add_up_and_evict_oldest_first()
+    events.teardown()

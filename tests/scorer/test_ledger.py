@@ -3,7 +3,7 @@ from random import Random
 import pytest
 
 from scorer.chain import TOKEN_IDS, cut
-from scorer.events import Outcome, Ticket, Usage
+from scorer.events import Outcome, Scrape, Ticket, Usage
 from scorer.ledger import TOKENS_PER_COPY
 from scorer.scheduler import Scheduler
 from scorer.settings import Settings
@@ -44,3 +44,17 @@ def test_a_refused_request_gives_back_what_it_would_have_evicted():
     served(scheduler, 1500, "refused", outcome=Outcome.REFUSED)
     assert served(scheduler, 1200, "kept", outcome=Outcome.REFUSED) == 1200 - 16
     assert served(scheduler, 1500, "refused") == 0
+
+
+def test_replies_that_report_more_hits_than_the_counters_show_prove_nothing():
+    scheduler = Scheduler(Settings())
+    engine = scheduler.add_engine("pod")
+    for seed in range(8):
+        served(scheduler, 20_000, seed)
+    scheduler.scraped(engine, Scrape(taken_at=0, queries=0, hits=0), 0)
+    assert served(scheduler, 20_000, 0) > 0
+    other = Ticket(cut(Random(99).randbytes(4 * 1000), "m", kind=TOKEN_IDS))
+    scheduler.submit(other, 0)
+    scheduler.finish(other, 0, Outcome.DONE, Usage(1000, 900, 1))
+    scheduler.scraped(engine, Scrape(taken_at=1, queries=21_000, hits=0), 1)
+    assert (engine.audit.totals.false_hits, engine.audit.totals.wipes) == (0, 0)
