@@ -175,7 +175,7 @@ class Proxy:
                 raise _unreachable(pod, error) from None
             reused = link.used
             patience = self._config.idle_timeout if exchange.prompt.stream else self._config.reply_timeout
-            watch = self._watchdog.watch(patience, pod)
+            watch = self._watchdog.watch(patience, pod, exchange.tickets[-1])
             attempt = Attempt(client, exchange, link, watch)
             try:
                 with watch:

@@ -6,18 +6,24 @@ from time import monotonic
 from typing import Final, Self
 
 from router.pod import Pod
+from scorer.events import Ticket
 
 STUCK_POD_SECONDS: Final = 10.0
 """How long a request waits in silence on a pod that is failing its health checks."""
 
 
 class Watch:
-    """Use as `with`: raises TimeoutError once `progress` has not changed for `patience` seconds."""
+    """Use as `with`: raises TimeoutError once `progress` has not changed for `patience` seconds.
 
-    __slots__ = ("_expired", "_seen", "_since", "_task", "_watches", "patience", "pod", "progress")
+    For a request that is queued in an engine, the first token of one ahead of it is progress too.
+    """
 
-    def __init__(self, watches: set["Watch"], patience: float, pod: Pod | None) -> None:
-        self._watches, self.patience, self.pod = watches, patience, pod
+    __slots__ = ("_expired", "_seen", "_since", "_task", "_ticket", "_watches", "patience", "pod", "progress")
+
+    def __init__(
+        self, watches: set["Watch"], patience: float, pod: Pod | None, ticket: Ticket | None
+    ) -> None:
+        self._watches, self.patience, self.pod, self._ticket = watches, patience, pod, ticket
         self.progress = 0
         self._seen, self._since, self._expired = -1, 0.0, False
         self._task = asyncio.current_task()
@@ -32,8 +38,11 @@ class Watch:
             raise TimeoutError
 
     def check(self, now: float) -> None:
-        if self.progress != self._seen:
-            self._seen, self._since = self.progress, now
+        progress, ticket = self.progress, self._ticket
+        if ticket and ticket.engine and ticket in ticket.engine.prefilling:
+            progress += ticket.engine.first_tokens
+        if progress != self._seen:
+            self._seen, self._since = progress, now
         stuck = self.pod is not None and now - max(self._since, self.pod.stuck_at) >= STUCK_POD_SECONDS
         if (stuck or now - self._since >= self.patience) and self._task and not self._expired:
             self._expired = True
@@ -46,8 +55,8 @@ class Watchdog:
         self.chores: list[Callable[[float], None]] = []
         """Each is called at every sweep, with the time."""
 
-    def watch(self, patience: float, pod: Pod | None = None) -> Watch:
-        return Watch(self._watches, patience, pod)
+    def watch(self, patience: float, pod: Pod | None = None, ticket: Ticket | None = None) -> Watch:
+        return Watch(self._watches, patience, pod, ticket)
 
     async def run(self, interval: float, report_lag: Callable[[float], None]) -> None:
         while True:

@@ -30,6 +30,7 @@ class Load:
         self.prefill_ends_at = self.opens_at = -math.inf
         self.quiet_from = -math.inf
         """When its latest request began, or will begin, to decode."""
+        self.first_tokens = 0
 
         self._context_tokens = self._queued_tokens = 0.0
         """Tokens that take memory, which a shared prefix does once."""
@@ -60,6 +61,7 @@ class Load:
     def first_token(self, ticket: Ticket, now: float) -> None:
         ticket.first_token_at = now
         if ticket in self.prefilling:
+            self.first_tokens += 1
             placed_at = next(iter(self.prefilling)).placed_at
             work = 0.0
             # Whatever was sent before this one has been prefilled too.

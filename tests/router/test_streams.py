@@ -13,6 +13,7 @@ from yarl import URL
 from router import watchdog
 from router.config import MIB
 from router.pool import Endpoint
+from scorer.settings import Settings
 from tests.harness import Faulty, hanging, http_request, open_stream, rig, until, words
 
 PATH = "/v1/completions"
@@ -184,6 +185,26 @@ async def test_a_first_token_that_never_comes_is_a_504(skip_ahead):
         await skip_ahead(301)
         reply = await sending
         assert reply.status == 504 and "--idle-timeout" in await reply.text()
+
+
+async def test_a_stream_in_a_pods_queue_has_no_limit_while_the_queue_moves(skip_ahead):
+    turns = asyncio.Semaphore(0)
+
+    async def one_by_one(request, handler):
+        await turns.acquire()
+        return await open_stream(request, TOKEN, DONE)
+
+    async with rig([Faulty(one_by_one)], scheduler=Settings(max_wait=0)) as router:
+        queued = []
+        for _ in range(4):
+            queued.append(asyncio.create_task(router.post(PATH, prompt="a", stream=True)))
+            await until(lambda: len(router.pods[0].received) == len(queued))
+        for sending in queued[:3]:
+            await skip_ahead(200)
+            turns.release()
+            assert (await sending).status == 200
+        await skip_ahead(301)
+        assert (await queued[3]).status == 504
 
 
 async def test_odd_events_pass_unchanged_and_unbuffered():
