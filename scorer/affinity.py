@@ -76,7 +76,7 @@ class Affinity:
         if len(path) > 1 and (fork := path[1]).branches < _NEWCOMERS_PER_ENGINE * len(engines):
             for number, engine in enumerate(engines):
                 if (copy := fork.copies.get(engine.ledger)) and copy.begun * len(engines) > fork.branches:
-                    nudges[number] += tie * min(copy.begun, 2 * _BRANCHES_PER_COPY)
+                    nudges[number] += 2 * tie * min(copy.begun, _BRANCHES_PER_COPY + 1)
         return nudges
 
     def common_tokens(self, path: list[Run], engines: int) -> float:

@@ -73,7 +73,7 @@ class Lab:
         self._trace_digests = {}
         for workload, name in TRACE_FILES.items():
             if not (traces / name).is_file():
-                raise UserError(f"{traces / name} is missing; docs/replay.md says where the traces come from")
+                raise UserError(f"{traces / name} is missing; set TRACES as docs/replay.md describes")
             self._trace_digests[workload] = hashlib.sha256((traces / name).read_bytes()).hexdigest()
         _RESULTS.mkdir(parents=True, exist_ok=True)
 

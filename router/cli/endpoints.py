@@ -1,6 +1,12 @@
 """The `--endpoint` option, as `serve` and `doctor` read it."""
 
+import re
+from typing import Final
+
 from scorer.errors import UserError
+
+# People paste an SDK's base URL, or the URL from a curl command.
+_API_PATH: Final = re.compile(r"/v1(/(chat/completions|completions|responses|messages|embeddings|models))?$")
 
 
 def pod_urls(given: list[str]) -> tuple[str, ...]:
@@ -20,5 +26,4 @@ def _pod_url(text: str) -> str:
         )
     if url.scheme not in ("http", "https") or not url.host or url.query_string:
         raise UserError(f"--endpoint {text} is not of the form http://HOST:PORT")
-    # SDKs are given a base URL that ends in /v1, so people paste that.
-    return str(url.with_path(url.path.rstrip("/").removesuffix("/v1")))
+    return str(url.with_path(_API_PATH.sub("", url.path.rstrip("/"))))

@@ -52,7 +52,7 @@ async def take_turns(router, conversations, turns, by_rounds):
 @pytest.mark.parametrize("by_rounds", [True, False])
 @pytest.mark.parametrize(
     ("pods", "count", "system_tokens", "turn_tokens"),
-    [(4, 16, 2000, 20), (8, 40, 1000, 300), (4, 16, 30_000, 30)],
+    [(4, 8, 2000, 100), (4, 16, 2000, 20), (8, 40, 1000, 300), (4, 16, 30_000, 30)],
 )
 async def test_sequential_conversations_on_one_system_prompt_spread_and_stick(
     pods, count, system_tokens, turn_tokens, by_rounds
@@ -64,7 +64,7 @@ async def test_sequential_conversations_on_one_system_prompt_spread_and_stick(
     async with rig(pods) as router:
         await take_turns(router, conversations, 3, by_rounds)
     shares = Counter(conversation.pods[0] for conversation in conversations)
-    assert len(shares) == pods
+    assert len(shares) == min(pods, count // 4)
     assert max(shares.values()) <= 2 * count / pods
     assert all(len(set(conversation.pods)) == 1 for conversation in conversations)
 

@@ -48,7 +48,7 @@ async def test_nothing_private_is_logged_shown_or_told(tmp_path):
     options = ["--log-requests", "--probe-api-key", "hush-probe", "--capture", str(capture)]
     async with (
         Pod(INSTANT) as pod,
-        launch_router([pod.url + "/v1"], *options) as router,
+        launch_router([pod.url + "/v1/completions"], *options) as router,
         aiohttp.ClientSession() as http,
     ):
         body = {"prompt": "hush-prompt" + words(99, 0), "cache_salt": "hush-salt"}
