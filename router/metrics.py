@@ -44,7 +44,10 @@ _POD_SERIES: Final[dict[str, tuple[str, Callable[[Pod, Engine], float | None]]]]
     "requests_total": ("Requests sent to the pod.", lambda _, e: e.requests),
     "requests_in_flight": ("Requests open on the pod.", lambda _, e: e.in_flight),
     "foreign_requests": ("Requests on the pod that bypassed the router.", lambda _, e: e.foreign),
-    "prefill_backlog_seconds": ("Prefill that the pod has yet to do.", lambda _, e: e.backlog(monotonic())),
+    "prefill_backlog_seconds": (
+        "Prefill that the pod has yet to do.",
+        lambda _, e: e.prefill_backlog(monotonic()),
+    ),
     "prefill_slowness_ratio": ("Learned prefill time over the reference's.", lambda _, e: e.slowness.prefill),
     "decode_slowness_ratio": ("Learned decode time over the reference's.", lambda _, e: e.slowness.decode),
     "score_seconds": (

@@ -52,7 +52,7 @@ def _pod(insight: Insight, pod: Pod, engine: Engine) -> dict[str, Any]:
         "requests": engine.requests,
         "in_flight": engine.in_flight,
         "foreign": engine.foreign,
-        "backlog_seconds": engine.backlog(monotonic()),
+        "backlog_seconds": engine.prefill_backlog(monotonic()),
         "ledger_tokens": round(engine.ledger.capacity),
         "ledger_fill": engine.ledger.fill,
         **{

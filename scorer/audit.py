@@ -118,7 +118,8 @@ class Audit:
         self._uncounted.clear()
         self._last, self._strangers = None, 0.0
 
-    def count(self, scrape: Scrape, now: float) -> None:
+    def count(self, scrape: Scrape, shared: bool, now: float) -> None:
+        """`shared` is whether the engine is running requests that the router did not send."""
         if scrape.queries is None or scrape.hits is None:
             return self.restart()
         last, self._last = self._last, scrape
@@ -135,7 +136,8 @@ class Audit:
         while uncounted and (uncounted[0].started_at <= scrape.taken_at or uncounted[0].tokens < 2 * left):
             claims.append(uncounted.popleft())
             left -= claims[-1].tokens
-        foreign = not claims
+        # A stranger's long prompt is looked up well before its first token is counted.
+        foreign = not claims or (shared and left > _ESTIMATE_ERROR * queries)
         if scrape.first_tokens is not None and last.first_tokens is not None:
             strangers = self._strangers + scrape.first_tokens - last.first_tokens - len(claims)
             foreign = foreign or strangers > 0

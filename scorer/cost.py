@@ -26,6 +26,8 @@ from scorer.speed import CONTEXT_SECONDS, TOKEN_SECONDS, Slowness, prefill_work
 from scorer.tree import Run
 
 _PREFILL_WEIGHT: Final = 6.0
+# Where every engine has a large batch, a prefill anywhere stalls that many requests.
+_STALL_WEIGHT: Final = 0.35
 _EVICTION_WEIGHT: Final = 8.0
 # Fewer than a usual reply has, since the batch that a request joins soon changes.
 _DECODE_STEPS: Final = 64
@@ -36,12 +38,19 @@ _BUSY_STEP_RATIO: Final = 4.0
 
 # A prefill stalls the engine's decodes. The newest of them gets a head start of quick steps first, so
 # that its tokens average this time even if its reply is short. Longer replies make the stall up later.
-_TOKEN_SECONDS_AIM: Final = 0.09
+_TOKEN_SECONDS_AIM: Final = 0.095
 _HARMLESS_STALL: Final = 0.1
 _MOST_HEAD_START_STEPS: Final = 20
 
-_SETTLE_FOR_SECONDS: Final = 0.5
-_OUTPUT_MEMORY: Final = 0.98
+# Where requests come in bursts, a prefill of many steps holds back from a busy engine for a sliver of
+# its own time, so that the burst's cheap requests are placed first.
+_BURST_SECONDS: Final = 0.002
+_YIELD_SHARE: Final = 0.01
+_YIELD_FROM_STEPS: Final = 12
+_BUSY_REQUESTS: Final = 4
+
+_SETTLE_FOR_SECONDS: Final = 1.0
+_MEMORY: Final = 0.98
 _HOLD_WEIGHT: Final = 10.0
 _MOST_HOLD_PER_WORK: Final = 6.0
 _CHEAP_PREFILL: Final = 0.5
@@ -85,17 +94,31 @@ def choose(costs: Sequence[Cost]) -> Cost:
 class Pricer:
     def __init__(self, settings: Settings, affinity: Affinity, reuse: Reuse, pool: Slowness) -> None:
         self.usual_output = 256.0
+        self._output_squared = 2 * self.usual_output**2
+        self._burst_share, self._arrived_at = 0.0, -math.inf
         self._affinity, self._reuse, self._pool = affinity, reuse, pool
         self._paces = settings.max_wait > 0 and "pacing" not in settings.without
         self._protects = settings.max_wait > 0 and "protection" not in settings.without
+        self._yields = "yielding" not in settings.without
         self._spreads = "spreading" not in settings.without
         self._eviction_weight = 0.0 if "eviction" in settings.without else _EVICTION_WEIGHT
 
+    @property
+    def protected_age(self) -> float:
+        return self._reuse.protected_age if self._protects else 0.0
+
+    def learn_arrival(self, now: float) -> None:
+        self._burst_share += (1 - _MEMORY) * ((now - self._arrived_at < _BURST_SECONDS) - self._burst_share)
+        self._arrived_at = now
+
     def learn_output(self, tokens: int) -> None:
-        self.usual_output += (1 - _OUTPUT_MEMORY) * (tokens - self.usual_output)
+        self.usual_output += (1 - _MEMORY) * (tokens - self.usual_output)
+        self._output_squared += (1 - _MEMORY) * (tokens**2 - self._output_squared)
 
     def expected_output(self, ticket: Ticket) -> float:
-        return min(self.usual_output, ticket.max_tokens or math.inf)
+        """The output that a running request holds, on average. Long replies stay longer, so count more."""
+        so_far = self._output_squared / (2 * self.usual_output)
+        return min(so_far, self.usual_output, (ticket.max_tokens or math.inf) / 2)
 
     def costs(self, ticket: Ticket, path: list[Run], engines: Sequence[Engine], now: float) -> list[Cost]:
         held, running = matches(path)
@@ -107,9 +130,11 @@ class Pricer:
         own_step = TOKEN_SECONDS + CONTEXT_SECONDS * tokens
         # A slow engine takes longer, but its time is worth less: the pool loses the same either way.
         # Latency can pass for quick prefill and slow decode, so the dearer rate is the safe one.
-        burn = (_PREFILL_WEIGHT - 1) * max(self._pool.prefill, self._pool.decode)
+        stalled = _STALL_WEIGHT * min([engine.in_flight for engine in engines])
+        burn = max(_PREFILL_WEIGHT - 1, stalled) * max(self._pool.prefill, self._pool.decode)
         eviction_rate = self._eviction_weight * TOKEN_SECONDS * self._pool.prefill
-        protected_age = self._reuse.protected_age if self._protects else 0.0
+        protected_age = self.protected_age
+        yields = self._yields and self._burst_share > 0.5
         nudges = self._affinity.nudges(path, engines, uncommon_work)
 
         costs = []
@@ -134,6 +159,8 @@ class Pricer:
                     head_start = engine.quiet_from + min(steps * step, work / 2) - now
                     if head_start > starts_in:
                         starts_in, queue = head_start, max(queue, head_start)
+                if work > _YIELD_FROM_STEPS * step and engine.in_flight >= _BUSY_REQUESTS and yields:
+                    starts_in = max(starts_in, ticket.submitted_at + _YIELD_SHARE * work - now)
                 short = ledger.pinned + needs - running.get(ledger, 0.0) - engine.room
                 if short > 0 and engine.uses_memory:
                     freed_in = short / (ledger.pinned + 1) * self.usual_output * step * _BUSY_STEP_RATIO

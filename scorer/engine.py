@@ -97,7 +97,7 @@ class Engine(Load):
             self._doubt_speed()
         self._ended = 0
         self.catch_up(now)
-        self.audit.count(scrape, now)
+        self.audit.count(scrape, self.foreign > 0, now)
 
     def forget_stale_load(self, now: float) -> None:
         if self.scrape and now - self.scrape.taken_at > SCRAPE_STALE_SECONDS:
@@ -168,8 +168,10 @@ class Engine(Load):
             if self._settings.ledger_tokens is None:
                 audit.sizer = Sizer(self.room)
         # Outputs are guessed, and a prompt that is being prefilled is only partly in memory.
-        known = not self.prefilling and ledger.pinned < (1 + _MOST_GUESSED_SHARE) * self._context_tokens
-        pinned = (ledger.pinned + self._context_tokens) / 2 if known else 0.0
+        # A rough reading will do to take back a departure from the advertised size.
+        exact = ledger.pinned < (1 + _MOST_GUESSED_SHARE) * self._context_tokens
+        known = self.requests > 2 * self.in_flight and (exact or self.room != self._advertised)
+        pinned = ledger.pinned if known and not self.prefilling else 0.0
         if gauged := self._gauge.read(scrape, self.in_flight, pinned, now):
             advertised = self._advertised or math.inf
             self.room = advertised if 1 / _GAUGE_NOISE < gauged / advertised < _GAUGE_NOISE else gauged

@@ -1,8 +1,7 @@
 """The waiting line. A request that no suitable engine can start waits here, and not in an engine.
 
 An engine serves first come, first served; the line lets the cheapest go first, and chooses each
-request's engine only when it leaves. A request's patience is about the wait that the engines' own
-queues would have given it. When that runs out it is overdue, and is sent anyway.
+request's engine only when it leaves. When a request's patience runs out it is overdue, and is sent anyway.
 """
 
 import math
@@ -16,16 +15,11 @@ from typing import Final
 from scorer.cost import Cost, Pricer, choose
 from scorer.engine import Engine
 from scorer.events import LineFull, Ticket
-from scorer.overflow import backlog, overflow_engine, service_seconds
 from scorer.settings import Settings
+from scorer.triage import Triage
 
 # Waiting this long makes a request look half as dear. Patience, not this, bounds the wait.
 _AGEING_SECONDS: Final = 90.0
-# Without overload a request waits only while its first token can still come this soon.
-_PROMPT_SECONDS: Final = 4.0
-_USUAL_BACKLOG_SECONDS: Final = 2.0
-_PATIENCE_PER_BACKLOG: Final = 0.75
-_PATIENCE_PER_HOLD: Final = 1.5
 _LOOK_AGAIN_SECONDS: Final = 0.5
 _MOST_PASSED_OVER: Final = 6.0
 _ATTACHED_WEIGHT: Final = 0.05
@@ -52,13 +46,13 @@ _deadline: Final = attrgetter("deadline")
 
 class Line:
     def __init__(
-        self, settings: Settings, pricer: Pricer, price: Callable[[Ticket, float], list[Cost]]
+        self, settings: Settings, pricer: Pricer, triage: Triage, price: Callable[[Ticket, float], list[Cost]]
     ) -> None:
         self.wake_at = math.inf
         self.held_bytes = 0
         self.elsewhere: Mapping[str | None, float] = {}
         """The seconds of work that wait in other replicas' lines, by model."""
-        self._settings, self._pricer, self._price = settings, pricer, price
+        self._settings, self._pricer, self._triage, self._price = settings, pricer, triage, price
         self._places: dict[Ticket, _Place] = {}
         self._by_rank: list[_Place] = []
         self._by_deadline: list[_Place] = []
@@ -73,15 +67,19 @@ class Line:
     def __contains__(self, ticket: Ticket) -> bool:
         return ticket in self._places
 
+    def wants_any_room(self) -> bool:
+        """Whether some waiting request would take whichever engine had room."""
+        return any(place.weight == 1 for place in self._by_rank)
+
     def work(self) -> dict[str | None, float]:
         return {model: totals[1] for model, totals in self._models.items()}
 
     def join(self, ticket: Ticket, costs: Sequence[Cost], best: Cost, now: float) -> bool:
         """False if the request has no patience, and is overdue already."""
         settings = self._settings
-        overload = max(0.0, self._fair_wait(ticket, costs, now) - _USUAL_BACKLOG_SECONDS)
-        patience = max(0.0, _PROMPT_SECONDS - best.work, _PATIENCE_PER_HOLD * best.hold)
-        deadline = ticket.submitted_at + min(settings.max_wait, patience + _PATIENCE_PER_BACKLOG * overload)
+        service = self._triage.service(ticket, best)
+        patience = self._triage.patience(service, best, self._fair_wait(ticket, costs, now))
+        deadline = ticket.submitted_at + min(settings.max_wait, patience)
         if deadline <= now:
             return False
         if (
@@ -93,7 +91,6 @@ class Line:
         rank = math.log2(best.work / _sharers(ticket) + _SOON) + ticket.submitted_at / _AGEING_SECONDS
         if "cheapest-first" in settings.without:
             rank = ticket.submitted_at
-        service = service_seconds(best, ticket.prompt_tokens, self._pricer.usual_output)
         place = self._places[ticket] = _Place(ticket, (rank, serial), (deadline, serial), service)
         insort(self._by_rank, place, key=_rank)
         insort(self._by_deadline, place, key=_deadline)
@@ -116,12 +113,7 @@ class Line:
         self._idled = self._idled or not engine.in_flight
 
     def send_overdue(self, ticket: Ticket, costs: Sequence[Cost], now: float) -> Cost:
-        best = choose(costs)
-        if not best.starts_in or "overflow" in self._settings.without:
-            return best
-        return overflow_engine(
-            ticket, costs, best, self._fair_wait(ticket, costs, now), self._pricer.usual_output, now
-        )
+        return self._triage.overdue(ticket, costs, self._fair_wait(ticket, costs, now), now)
 
     def due(self, engines: Sequence[Engine], now: float) -> Iterator[tuple[Ticket, Cost | None]]:
         """Those that leave now, with their engines. The caller places each before it asks for the next."""
@@ -129,7 +121,7 @@ class Line:
             return
         while self._places and self._by_deadline[0].deadline[0] <= now:
             ticket = self._by_deadline[0].ticket
-            costs = self._price(ticket, now)
+            costs = ticket.costs = self._price(ticket, now)
             best = self.send_overdue(ticket, costs, now) if costs else None
             self.leave(ticket)
             yield ticket, best
@@ -156,7 +148,7 @@ class Line:
             if ticket.model not in chances:
                 continue
             if now >= place.look_at or place.wants in opened or self._idled:
-                costs = self._price(ticket, now)
+                costs = ticket.costs = self._price(ticket, now)
                 best = choose(costs) if costs else None
                 if best is None or not best.starts_in:
                     position -= 1
@@ -175,11 +167,10 @@ class Line:
                 del chances[ticket.model]
 
     def _fair_wait(self, ticket: Ticket, costs: Sequence[Cost], now: float) -> float:
-        """What everyone would wait if all outstanding work were queued evenly in the engines."""
         waiting = self._models[ticket.model][1] if ticket.model in self._models else 0.0
         waiting += self.elsewhere.get(ticket.model, 0.0)
         output = self._pricer.usual_output
-        return (waiting + sum([backlog(cost.engine, output, now) for cost in costs])) / len(costs)
+        return (waiting + sum([cost.engine.backlog(output, now) for cost in costs])) / len(costs)
 
     def _account(self, place: _Place, change: int) -> None:
         self.held_bytes += change * place.ticket.body_bytes

@@ -12,6 +12,8 @@ from scorer.speed import CONTEXT_SECONDS, STEP_SECONDS, STEP_TOKENS, TOKEN_SECON
 
 # An engine takes the next request this much reference work before it runs out, so that small ones batch.
 _LOOKAHEAD: Final = 0.15
+# A decode's share of an engine's time, with the steps' fixed cost, over that of reading its context.
+_DECODE_OVERHEAD: Final = 1.4
 _QUEUEING_FACTOR: Final = 1.25
 _QUEUEING_SECONDS: Final = 0.05
 
@@ -40,9 +42,20 @@ class Load:
         # Until requests are seen to queue, a slow answer may be latency that others need not wait for.
         self._serial_slowness = 1.0
 
-    def backlog(self, now: float) -> float:
+    def prefill_backlog(self, now: float) -> float:
         """Seconds until it has prefilled all that it was sent."""
         return max(0.0, self.prefill_ends_at - now)
+
+    def backlog(self, output: float, now: float) -> float:
+        """Seconds until a request sent now would start. Where memory is full, decodes must end first."""
+        unfitting = max(0.0, 1 - self.room / (self._context_tokens + output / 2 * self.in_flight + 1))
+        decode = self.decode_seconds(self._read_tokens / max(1, self.in_flight), output)
+        return self.prefill_backlog(now) + unfitting * self.in_flight * decode
+
+    def decode_seconds(self, prompt: float, output: float) -> float:
+        """One reply's share of the engine's time."""
+        step = TOKEN_SECONDS + _DECODE_OVERHEAD * CONTEXT_SECONDS * (prompt + output / 2)
+        return output * step * self.speed.decode
 
     def catch_up(self, now: float) -> None:
         """Presume the first tokens of replies that are not streamed, as far as memory lets them start."""

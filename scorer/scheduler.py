@@ -5,7 +5,6 @@ token, if it sees one, and calls `finish` however the request ends. Choosing and
 so the next pick sees this one. After each event, and at `wake_at`, it calls `due` and then `recall`.
 """
 
-import math
 from collections.abc import Sequence
 from typing import Final
 
@@ -18,11 +17,12 @@ from scorer.engine import Engine
 from scorer.events import LineFull, NoEngine, Outcome, Scrape, Ticket, Usage
 from scorer.ledger import seen
 from scorer.line import Line
-from scorer.overflow import Recaller
+from scorer.recall import Recaller
 from scorer.reuse import Reuse
 from scorer.settings import Settings
 from scorer.speed import Slowness
 from scorer.tree import Run, Tree
+from scorer.triage import Triage
 from scorer.weights import Weights
 
 _NO_USAGE: Final = Usage()
@@ -41,9 +41,9 @@ class Scheduler:
         self._slowness = Slowness(fixed="speeds" in settings.without)
         self._affinity = Affinity(self.tree, self._slowness)
         self._pricer = Pricer(settings, self._affinity, self._reuse, self._slowness)
-        self.waiting = Line(settings, self._pricer, self._price)
-        self._recaller = Recaller(self._price)
-        self._latest_costs: list[Cost] = []
+        self._triage = Triage(settings, self._pricer)
+        self.waiting = Line(settings, self._pricer, self._triage, self._price)
+        self._recaller = Recaller(self._price, self.waiting.wants_any_room)
         self._turn = 0
 
     @property
@@ -75,6 +75,9 @@ class Scheduler:
         engine.observe(scrape, now)
         self._reuse.assess(engine, now)
         self._affinity.scraped(engine, len(self.engines))
+        settings = self.settings
+        if settings.policy == "default" and settings.max_wait and "recall" not in settings.without:
+            self._recaller.scraped(engine)
 
     def recognise(self, chain: Chain, text: bytes) -> Chain:
         """For a driver that has the prompt's bytes: the chain, told which earlier prompt it continues."""
@@ -86,6 +89,7 @@ class Scheduler:
         engines = self._candidates(ticket)
         if not engines:
             raise NoEngine
+        self._pricer.learn_arrival(now)
         path = self._enter(ticket, now)
         costs = ticket.costs = self._pricer.costs(ticket, path, engines, now)
         if self.settings.policy != "default":
@@ -95,7 +99,6 @@ class Scheduler:
         elif (best := choose(costs)).starts_in:
             try:
                 if self.waiting.join(ticket, costs, best, now):
-                    self._recaller.wake_at = math.inf
                     return False
             except LineFull:
                 self.finish(ticket, now, Outcome.REFUSED)
@@ -114,17 +117,16 @@ class Scheduler:
         tickets = []
         for ticket, best in self.waiting.due(self.engines, now) if self.waiting else ():
             if best:
-                ticket.costs = self._latest_costs
                 self._place(ticket, _path(ticket), best, now)
             tickets.append(ticket)
         return tickets
 
     def recall(self, now: float) -> tuple[Ticket, Engine] | None:
-        """A `movable` request that is far back in an engine's queue, and an engine that can start it.
+        """A `movable` request that is far back in an engine's queue, and an engine where it does better.
 
         The driver cancels it, finishes the ticket as refused, adopts a new one there, and asks again.
         """
-        return None if self.waiting else self._recaller.recall(self.engines, now)
+        return self._recaller.recall(self.engines, self._pricer.usual_output, now)
 
     def first_token(self, ticket: Ticket, now: float) -> None:
         if ticket.engine and ticket.claim and not ticket.finished and ticket.first_token_at > now:
@@ -165,8 +167,7 @@ class Scheduler:
 
     def _price(self, ticket: Ticket, now: float) -> list[Cost]:
         engines = self._candidates(ticket)
-        self._latest_costs = self._pricer.costs(ticket, _path(ticket), engines, now) if engines else []
-        return self._latest_costs
+        return self._pricer.costs(ticket, _path(ticket), engines, now) if engines else []
 
     def _place(self, ticket: Ticket, path: list[Run], best: Cost, now: float) -> None:
         engine = best.engine
@@ -175,14 +176,13 @@ class Scheduler:
         if 0 < len(ticket.costs) < len(self.engines):
             able = {cost.engine for cost in ticket.costs}
             ticket.excluded = [(e, _why_not(e, ticket)) for e in self.engines if e not in able]
+        self._triage.placed(ticket, best)
         self._affinity.placed(path, engine, self.engines)
         if path:
             ticket.seen_tokens = seen(path)
             self._reuse.learn(path, now)
         engine.start(ticket, path, best.matched, self._pricer.expected_output(ticket), now)
         self._reuse.placed(engine, ticket.prompt_tokens - ticket.predicted_tokens, now)
-        if engine.last_overdue is ticket and "recall" not in self.settings.without:
-            self._recaller.queues[engine] = None
 
     def _blind_choice(self, costs: Sequence[Cost]) -> Cost:
         self._turn += 1

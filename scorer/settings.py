@@ -5,6 +5,7 @@ from scorer.errors import UserError
 
 MECHANISMS: Final = (
     "cheapest-first",
+    "yielding",
     "pacing",
     "overflow",
     "recall",

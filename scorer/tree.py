@@ -108,10 +108,11 @@ class Run:
         while base.hashes and (not base.measured or base.end > tokens):
             runs.append(base)
             base = base.parent
-        span = self.end - base.end
-        scale = (tokens - base.end) / span if span > 0 else 0.0
+        # By bytes, since estimates made at different times need not even be in order.
+        span = max(1, self.end_byte - base.end_byte)
         for run in runs:
-            run.end = base.end + max(0.0, run.end - base.end) * scale
+            share = min(max(run.end_byte - base.end_byte, 0), span) / span
+            run.end = base.end + share * (tokens - base.end)
             run.measured = True
         self.end = tokens
 

@@ -7,6 +7,7 @@ from sim.replay.setup import Setup
 
 _WITHOUT = {
     "First come, first served in the line": "cheapest-first",
+    "No yielding to cheap requests": "yielding",
     "No head start for decodes": "pacing",
     "No overflow queues": "overflow",
     "No recall": "recall",

@@ -58,3 +58,12 @@ def test_replies_that_report_more_hits_than_the_counters_show_prove_nothing():
     scheduler.finish(other, 0, Outcome.DONE, Usage(1000, 900, 1))
     scheduler.scraped(engine, Scrape(taken_at=1, queries=21_000, hits=0), 1)
     assert (engine.audit.totals.false_hits, engine.audit.totals.wipes) == (0, 0)
+
+
+def test_a_strangers_prompt_takes_room_before_its_first_token_is_counted():
+    scheduler, ledger = single(100_000)
+    (engine,) = scheduler.engines
+    scheduler.scraped(engine, Scrape(taken_at=0, running=0, queries=0, hits=0, first_tokens=0), 0)
+    served(scheduler, 1600, "ours")
+    scheduler.scraped(engine, Scrape(taken_at=1, running=2, queries=61_600, hits=0, first_tokens=1), 1)
+    assert ledger.idle == pytest.approx(61_600)
