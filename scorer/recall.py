@@ -106,5 +106,6 @@ def _unstarted(engine: Engine, output: float) -> Iterator[tuple[Ticket, float]]:
         if ticket.movable and position >= safe_from and ahead > _WORTH_RECALLING_SECONDS:
             yield ticket, ahead
         ahead += ticket.prefill_work * engine.speed.prefill
+        # With memory full, each must also wait for a reply to end.
         if full:
             ahead += engine.decode_seconds(ticket.prompt_tokens, output)

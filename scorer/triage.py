@@ -6,6 +6,7 @@ Beyond that is overload. Overdue requests, spread over the pool, would then put 
 engine. So they are queued on as few engines as their waits allow, and the rest stay quick.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Final
 
@@ -27,6 +28,9 @@ _LEAST_STRETCH: Final = 1.25
 _STRETCH_PER_DEARNESS: Final = 0.5
 _MOST_STRETCH: Final = 5.0
 _PATIENCE_PER_HOLD: Final = 1.5
+# A burst on cold caches soon passes, and would leave the overflow engines with all the new prefixes.
+_LASTING_SECONDS: Final = 10.0
+_CALM_SECONDS: Final = 30.0
 # The longest queue that will do is preferred, so that the others drain and their engines become quick.
 _PACKING_WEIGHT: Final = 0.05
 _MOST_WASTED_SHARE: Final = 0.5
@@ -38,13 +42,15 @@ class Triage:
         self._pricer = pricer
         self._overflows = "overflow" not in settings.without
         self._usual_service = 0.0
+        self._overloaded_at = self._overloaded_since = -math.inf
 
     def service(self, ticket: Ticket, cost: Cost) -> float:
         """The seconds of its engine's time that a request will take."""
         return cost.work + cost.engine.decode_seconds(ticket.prompt_tokens, self._pricer.usual_output)
 
     def placed(self, ticket: Ticket, cost: Cost) -> None:
-        self._usual_service = _averaged(self._usual_service, self.service(ticket, cost))
+        service = self.service(ticket, cost)
+        self._usual_service = service + _MEMORY * ((self._usual_service or service) - service)
 
     def patience(self, service: float, best: Cost, fair_wait: float) -> float:
         prompt = max(0.0, _PROMPT_SECONDS - _PREFILL_MARGIN * best.work, _PATIENCE_PER_HOLD * best.hold)
@@ -57,7 +63,7 @@ class Triage:
         if not best.starts_in or not self._overflows or self._pricer.protected_age:
             return best
         extra = self._extra_wait(self.service(ticket, best), fair_wait)
-        if not extra:
+        if not extra or not self._overload_has_lasted(now):
             return best
         longest = _BEARABLE_SECONDS + extra - (now - ticket.submitted_at)
         queues = [(cost, cost.engine.backlog(output, now)) for cost in costs if _has_overdue(cost.engine)]
@@ -72,6 +78,12 @@ class Triage:
         chosen.engine.last_overdue = ticket
         return chosen
 
+    def _overload_has_lasted(self, now: float) -> bool:
+        if now - self._overloaded_at > _CALM_SECONDS:
+            self._overloaded_since = now
+        self._overloaded_at = now
+        return now - self._overloaded_since >= _LASTING_SECONDS
+
     def _extra_wait(self, service: float, fair_wait: float) -> float:
         dearness = service / (self._usual_service or service)
         bearable = min(_BEARABLE_SECONDS, _BEARABLE_SECONDS_IF_DEAR * max(1.0, _DEAR / dearness))
@@ -81,7 +93,3 @@ class Triage:
 
 def _has_overdue(engine: Engine) -> bool:
     return engine.last_overdue in engine.prefilling
-
-
-def _averaged(mean: float, sample: float) -> float:
-    return sample + _MEMORY * (mean - sample) if mean else sample

@@ -10,7 +10,15 @@ from bench.sections import parse_with_sections
 from scorer.errors import UserError
 
 QUICK = (goodput.targets, goodput.curves, ledger.accuracy, ledger.convergence, published.published)
-FULL = (*QUICK, ledger.tuning, goodput.robustness, goodput.ablation, scale.scale, live.live)
+FULL = (
+    *QUICK,
+    ledger.tuning,
+    goodput.robustness,
+    goodput.workloads,
+    goodput.ablation,
+    scale.scale,
+    live.live,
+)
 SECTIONS = {section.__name__: section for section in (*FULL, goodput.baselines)}
 
 

@@ -5,11 +5,20 @@ from dataclasses import replace
 from statistics import geometric_mean
 
 from bench.replays.ablations import ABLATIONS, HOME_GROUND
-from bench.replays.contest import LOADS, OVERLOADS, Comparison, Contest, baselines_of, best_at, compare
-from bench.replays.lab import CLAUDE_CODE, TRACE_FILES, Case, Lab
+from bench.replays.contest import (
+    LOADS,
+    OVERLOADS,
+    QUICK_BASELINES,
+    Comparison,
+    Contest,
+    baselines_of,
+    best_at,
+    compare,
+)
+from bench.replays.lab import CLAUDE_CODE, CONVERSATION, SYNTHETIC, TRACE_FILES, Case, Lab
 from bench.replays.markdown import table, verdict
 from scorer.settings import Settings
-from sim.engine import Profile
+from sim.engine.profile import PRESETS, Profile
 from sim.replay.setup import Setup
 from sim.traces.workloads import WORKLOADS
 
@@ -158,6 +167,16 @@ def robustness(lab: Lab) -> None:
         rows.append([pool, "Geometric mean", "", "", f"**{_overload_mean(contests):.2f}**", "", "", "", ""])
     note = "Ratios to the best baseline, among those that were best at some figure from C up on 8 pods."
     table("Other pools", ["Pool", "Trace", "C", "Capacity", *_RATIOS], rows, note)
+
+
+def workloads(lab: Lab) -> None:
+    large = Setup(profile=PRESETS["32b-2xh100"])
+    cases = {f"Built-in `{name}`": Case(name) for name in ("shared-prefix", "chat", "rag", "no-sharing")}
+    cases |= {f"{name}, 32B model": Case(name, setup=large) for name in (CONVERSATION, SYNTHETIC)}
+    contests = {name: Contest(lab, case, QUICK_BASELINES) for name, case in cases.items()}
+    rows = [[name, f"{c.c:g}", f"{c.capacity().ratio:.2f}", *_ratios(c)] for name, c in contests.items()]
+    note = f"Ratios to the best of {', '.join(f'`{name}`' for name in QUICK_BASELINES)}, on 8 pods."
+    table("Other workloads", ["Workload", "C", "Capacity", *_RATIOS], rows, note)
 
 
 def ablation(lab: Lab) -> None:
