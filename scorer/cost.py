@@ -25,12 +25,12 @@ from scorer.settings import Settings
 from scorer.speed import CONTEXT_SECONDS, TOKEN_SECONDS, Slowness, prefill_work
 from scorer.tree import Run
 
-_PREFILL_WEIGHT: Final = 6.0
+_PREFILL_WEIGHT: Final = 8.0
 # Where every engine has a large batch, a prefill anywhere stalls that many requests.
 _STALL_WEIGHT: Final = 0.35
 _EVICTION_WEIGHT: Final = 8.0
 # Fewer than a usual reply has, since the batch that a request joins soon changes.
-_DECODE_STEPS: Final = 64
+_DECODE_STEPS: Final = 48
 # Requests that bypass the router may be prefilling, and their size is unknown.
 _FOREIGN_WEIGHT: Final = 3.0
 # Memory is freed at the pace of real steps, and on a full engine those mostly carry prefill.
@@ -40,7 +40,7 @@ _BUSY_STEP_RATIO: Final = 4.0
 # that its tokens average this time even if its reply is short. Longer replies make the stall up later.
 _TOKEN_SECONDS_AIM: Final = 0.095
 _HARMLESS_STALL: Final = 0.1
-_MOST_HEAD_START_STEPS: Final = 20
+_MOST_HEAD_START_STEPS: Final = 24
 
 # Where requests come in bursts, a prefill of many steps holds back from a busy engine for a sliver of
 # its own time, so that the burst's cheap requests are placed first.
@@ -49,7 +49,7 @@ _YIELD_SHARE: Final = 0.01
 _YIELD_FROM_STEPS: Final = 12
 _BUSY_REQUESTS: Final = 4
 
-_SETTLE_FOR_SECONDS: Final = 1.0
+_SETTLE_FOR_SECONDS: Final = 1.25
 _MEMORY: Final = 0.98
 _HOLD_WEIGHT: Final = 10.0
 _MOST_HOLD_PER_WORK: Final = 6.0

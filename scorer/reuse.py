@@ -11,7 +11,7 @@ _AGES_PER_DOUBLING: Final = 3
 _REQUESTS_PER_UPDATE: Final = 32
 _MEMORY: Final = 0.98
 # Between pods whose oldest blocks look equally dead, the one whose blocks are older has more to spare.
-_YOUTH: Final = 0.3
+_YOUTH: Final = 0.45
 _YOUTH_SECONDS: Final = 30.0
 _PROTECTED_RETURNS: Final = 0.6
 _LIKELY: Final = 0.7

@@ -25,8 +25,8 @@ _BEARABLE_SECONDS_IF_DEAR: Final = 3.0
 _DEAR: Final = 2.5
 # In overload a request may wait a multiple of the excess, which grows with how dear it is.
 _LEAST_STRETCH: Final = 1.25
-_STRETCH_PER_DEARNESS: Final = 0.5
-_MOST_STRETCH: Final = 5.0
+_STRETCH_PER_DEARNESS: Final = 0.45
+_MOST_STRETCH: Final = 6.0
 _PATIENCE_PER_HOLD: Final = 1.5
 # A burst on cold caches soon passes, and would leave the overflow engines with all the new prefixes.
 _LASTING_SECONDS: Final = 10.0
