@@ -154,7 +154,7 @@ class Metrics(Collector):
             requests.add_metric([outcome], count)
         yield requests
         yield single("retries_total", "Attempts after a request's first.", self._retries)
-        yield single("recalls_total", "Requests moved from a pod's queue to an idle pod.", self.recalls)
+        yield single("recalls_total", "Requests moved from a pod's queue to another pod.", self.recalls)
         yield single("unreadable_requests_total", "Bodies routed by load alone.", self._unreadable)
         yield single("requests_in_flight", "Requests open in the router, waiting or not.", len(core.open))
         yield single(
