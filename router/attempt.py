@@ -17,13 +17,10 @@ from router.upstream import BrokenReply, Link
 from router.watchdog import Watch
 from router.wire import header_lines
 from scorer.engine import Engine
-from scorer.prompt import Api
 
 _RETRIED_STATUSES: Final = frozenset({429, 500, 502, 503, 504})
 _WHOLE_REPLY_BYTES: Final = MIB
 """A reply that says it is shorter than this, or an error, is held until it is complete."""
-# A Responses stream sends its first events before the prefill.
-_MOVABLE: Final = frozenset({Api.CHAT, Api.COMPLETIONS, Api.MESSAGES})
 
 
 class Attempt:
@@ -54,7 +51,7 @@ class Attempt:
         )
         try:
             link.send(head, exchange.body, self)
-            if len(exchange.tickets) == 1 and exchange.route.api in _MOVABLE:
+            if self._ticket.recallable:
                 exchange.core.dispatcher.allow_recall(self._ticket, self._recall)
             while not self._ended:
                 self._waiter = loop.create_future()

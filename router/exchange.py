@@ -30,15 +30,17 @@ _PLAIN_ID: Final = re.compile(r"[\w.:-]{1,128}", re.ASCII)
 _SPILL_BYTES: Final = 2 * MIB
 _SPILL_CHUNKS: Final = 64
 _NO_PROMPT: Final = Prompt()
+# A Responses stream sends its first events before the prefill.
+_RECALLABLE: Final = frozenset({Api.CHAT, Api.COMPLETIONS, Api.MESSAGES})
 _NO_USAGE: Final = Usage()
 _NO_ROUTE: Final = Route(Api.OTHER)
 _RETRY_SOON: Final = {"Retry-After": "1"}
 
 
 class Exchange:
-    def __init__(self, core: Core, headers: Mapping[str, str]) -> None:
+    def __init__(self, core: Core, headers: Mapping[str, str], can_recall: bool = False) -> None:
         client_id = headers.get("X-Request-Id")
-        self.core = core
+        self.core, self._can_recall = core, can_recall
         self.id = client_id if client_id and _PLAIN_ID.fullmatch(client_id) else os.urandom(12).hex()
         self.arrived_at = monotonic()
         self.route = _NO_ROUTE
@@ -243,6 +245,7 @@ class Exchange:
             only,
             tried,
             self.tickets[0].submitted_at if self.tickets else math.inf,
+            self._can_recall and not self.tickets and self.route.api in _RECALLABLE,
         )
 
     async def _place(self, only: Collection[Engine] | None, tried: Collection[Engine]) -> Pod:

@@ -72,7 +72,7 @@ class Proxy:
     async def handle(self, client: Client) -> None:
         core, message = self._core, client.message
         path = message.path.partition("?")[0]
-        exchange = None if path == "/health" else Exchange(core, message.headers)
+        exchange = None if path == "/health" else Exchange(core, message.headers, can_recall=True)
         try:
             if exchange is None:
                 client.reply(200 if core.pool.ready and not core.draining else 503, _TEXT)

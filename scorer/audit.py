@@ -204,7 +204,7 @@ class Audit:
         totals.reported += max(0.0, hits)
         totals.false_hits += max(0.0, predicted - hits)
         totals.false_misses += max(0.0, hits - predicted)
-        if len(claims) == 1 and (fork := claims[0].fork) and hits != predicted and scale == 1:
+        if len(claims) == 1 and (fork := claims[0].fork) and hits != claims[0].predicted:
             fork.locate(hits, ledger.block_tokens)
         steps = [step for claim in claims for step in claim.steps]
         if not steps or any(claim.queued for claim in claims):

@@ -78,8 +78,10 @@ class Ticket:
     submitted_at: float = math.inf
     """A retry sets this to the first attempt's, so that waits do not add up."""
 
+    recallable: bool = False
+    """Whether it will be `movable` once it is sent."""
     movable: bool = False
-    """Whether the driver can take it back from an engine that has not started it."""
+    """Whether the driver can now take it back from an engine that has not started it."""
 
     # The rest is the scheduler's to write.
     engine: Engine | None = None

@@ -27,6 +27,8 @@ _DEAR: Final = 2.5
 _LEAST_STRETCH: Final = 1.25
 _STRETCH_PER_DEARNESS: Final = 0.45
 _MOST_STRETCH: Final = 6.0
+# A queue that cannot be recalled drains on its own engine alone, long after the overload.
+_MOST_STRETCH_IF_STUCK: Final = 1.5
 _PATIENCE_PER_HOLD: Final = 1.5
 # A burst on cold caches soon passes, and would leave the overflow engines with all the new prefixes.
 _LASTING_SECONDS: Final = 10.0
@@ -41,6 +43,7 @@ class Triage:
     def __init__(self, settings: Settings, pricer: Pricer) -> None:
         self._pricer = pricer
         self._overflows = "overflow" not in settings.without
+        self._recalls = "recall" not in settings.without
         self._usual_service = 0.0
         self._overloaded_at = self._overloaded_since = -math.inf
 
@@ -65,6 +68,8 @@ class Triage:
         extra = self._extra_wait(self.service(ticket, best), fair_wait)
         if not extra or not self._overload_has_lasted(now):
             return best
+        if not (ticket.recallable and self._recalls):
+            extra = min(extra, _MOST_STRETCH_IF_STUCK * fair_wait)
         longest = _BEARABLE_SECONDS + extra - (now - ticket.submitted_at)
         queues = [(cost, cost.engine.backlog(output, now)) for cost in costs if _has_overdue(cost.engine)]
         chosen, _ = min(

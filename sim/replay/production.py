@@ -44,7 +44,7 @@ class Production(Router):
 
     def submit(self, job: Job, now: float) -> bool:
         chain = self._prompts.chain(job.number)
-        ticket = Ticket(chain, model=MODEL, stream=job.stream, body_bytes=chain.size, movable=True)
+        ticket = Ticket(chain, MODEL, job.stream, body_bytes=chain.size, recallable=True, movable=True)
         try:
             placed = self.scheduler.submit(ticket, now)
         except LineFull:

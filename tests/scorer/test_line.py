@@ -159,7 +159,7 @@ def test_overload_stays_on_a_few_pods_and_drains_on_all():
     stranded = run("no-sharing", setup, without=frozenset({"recall"})).figures
     assert ours.goodput > 1.3 * spread.goodput
     assert ours.throughput > 0.95 * spread.throughput
-    assert ours.throughput > 1.1 * stranded.throughput
+    assert ours.throughput > stranded.throughput > 0.8 * spread.throughput
 
 
 def like_requests(folder, per_second, blocks, output):
