@@ -123,14 +123,15 @@ class Events(RuleBasedStateMachine):
     def finish(self, pick, outcome, usage, many, plausible):
         for _ in range(min(len(self.open), 1 + many % 3)):
             ticket = self.open[pick % len(self.open)]
-            path = ticket.leaf.path() if ticket.leaf else []
+            # A hit may move a branch point again, after the measurement.
+            path = ticket.leaf.path() if ticket.leaf and ticket.claim and not ticket.claim.fork else []
             if plausible:
                 tokens = round(ticket.prompt_tokens)
                 cached = usage.cached_tokens and min(tokens, usage.cached_tokens)
                 usage = Usage(usage.prompt_tokens and tokens, cached, usage.output_tokens)
             self.end(ticket, outcome, usage)
             self.scheduler.finish(ticket, self.now, outcome)
-            if path and ticket.engine and usage.prompt_tokens and not ticket.claim.reported:
+            if path and usage.prompt_tokens:
                 assert max(run.end for run in path[:2]) <= usage.prompt_tokens + 1e-6
         self.settle()
 
