@@ -12,7 +12,7 @@ from itertools import count
 from operator import attrgetter
 from typing import Final
 
-from scorer.cost import Cost, Pricer, choose
+from scorer.cost import Cost, choose
 from scorer.engine import Engine
 from scorer.events import LineFull, Ticket
 from scorer.settings import Settings
@@ -46,13 +46,13 @@ _deadline: Final = attrgetter("deadline")
 
 class Line:
     def __init__(
-        self, settings: Settings, pricer: Pricer, triage: Triage, price: Callable[[Ticket, float], list[Cost]]
+        self, settings: Settings, triage: Triage, price: Callable[[Ticket, float], list[Cost]]
     ) -> None:
         self.wake_at = math.inf
         self.held_bytes = 0
         self.elsewhere: Mapping[str | None, float] = {}
         """The seconds of work that wait in other replicas' lines, by model."""
-        self._settings, self._pricer, self._triage, self._price = settings, pricer, triage, price
+        self._settings, self._triage, self._price = settings, triage, price
         self._places: dict[Ticket, _Place] = {}
         self._by_rank: list[_Place] = []
         self._by_deadline: list[_Place] = []
@@ -78,7 +78,8 @@ class Line:
         """False if the request has no patience, and is overdue already."""
         settings = self._settings
         service = self._triage.service(ticket, best)
-        patience = self._triage.patience(service, best, self._fair_wait(ticket, costs, now))
+        fair_wait = self._triage.fair_wait(self._waiting_work(ticket.model), costs, now)
+        patience = self._triage.patience(service, best, fair_wait)
         deadline = ticket.submitted_at + min(settings.max_wait, patience)
         if deadline <= now:
             return False
@@ -113,7 +114,7 @@ class Line:
         self._idled = self._idled or not engine.in_flight
 
     def send_overdue(self, ticket: Ticket, costs: Sequence[Cost], now: float) -> Cost:
-        return self._triage.overdue(ticket, costs, self._fair_wait(ticket, costs, now), now)
+        return self._triage.overdue(ticket, costs, self._waiting_work(ticket.model), now)
 
     def due(self, engines: Sequence[Engine], now: float) -> Iterator[tuple[Ticket, Cost | None]]:
         """Those that leave now, with their engines. The caller places each before it asks for the next."""
@@ -166,11 +167,9 @@ class Line:
             if chances[ticket.model] <= 0:
                 del chances[ticket.model]
 
-    def _fair_wait(self, ticket: Ticket, costs: Sequence[Cost], now: float) -> float:
-        waiting = self._models[ticket.model][1] if ticket.model in self._models else 0.0
-        waiting += self.elsewhere.get(ticket.model, 0.0)
-        output = self._pricer.usual_output
-        return (waiting + sum([cost.engine.backlog(output, now) for cost in costs])) / len(costs)
+    def _waiting_work(self, model: str | None) -> float:
+        here = self._models[model][1] if model in self._models else 0.0
+        return here + self.elsewhere.get(model, 0.0)
 
     def _account(self, place: _Place, change: int) -> None:
         self.held_bytes += change * place.ticket.body_bytes

@@ -42,7 +42,7 @@ class Scheduler:
         self._affinity = Affinity(self.tree, self._slowness)
         self._pricer = Pricer(settings, self._affinity, self._reuse, self._slowness)
         self._triage = Triage(settings, self._pricer)
-        self.waiting = Line(settings, self._pricer, self._triage, self._price)
+        self.waiting = Line(settings, self._triage, self._price)
         self._recaller = Recaller(self._price, self.waiting.wants_any_room)
         self._turn = 0
 
@@ -75,8 +75,7 @@ class Scheduler:
         engine.observe(scrape, now)
         self._reuse.assess(engine, now)
         self._affinity.scraped(engine, len(self.engines))
-        settings = self.settings
-        if settings.policy == "default" and settings.max_wait and "recall" not in settings.without:
+        if self.settings.recalls:
             self._recaller.scraped(engine)
 
     def recognise(self, chain: Chain, text: bytes) -> Chain:

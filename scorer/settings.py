@@ -40,6 +40,10 @@ class Settings:
         if not self.max_wait >= 0:
             raise UserError("the longest wait must be 0 or more seconds")
 
+    @property
+    def recalls(self) -> bool:
+        return self.policy == "default" and self.max_wait > 0 and "recall" not in self.without
+
 
 def ledger_tokens_of(text: str) -> int | None:
     """Read `--ledger-tokens`."""

@@ -43,7 +43,7 @@ class Triage:
     def __init__(self, settings: Settings, pricer: Pricer) -> None:
         self._pricer = pricer
         self._overflows = "overflow" not in settings.without
-        self._recalls = "recall" not in settings.without
+        self._recalls = settings.recalls
         self._usual_service = 0.0
         self._overloaded_at = self._overloaded_since = -math.inf
 
@@ -55,16 +55,21 @@ class Triage:
         service = self.service(ticket, cost)
         self._usual_service = service + _MEMORY * ((self._usual_service or service) - service)
 
+    def fair_wait(self, waiting_work: float, costs: Sequence[Cost], now: float) -> float:
+        output = self._pricer.usual_output
+        return (waiting_work + sum([cost.engine.backlog(output, now) for cost in costs])) / len(costs)
+
     def patience(self, service: float, best: Cost, fair_wait: float) -> float:
         prompt = max(0.0, _PROMPT_SECONDS - _PREFILL_MARGIN * best.work, _PATIENCE_PER_HOLD * best.hold)
         return prompt + self._extra_wait(service, fair_wait)
 
-    def overdue(self, ticket: Ticket, costs: Sequence[Cost], fair_wait: float, now: float) -> Cost:
+    def overdue(self, ticket: Ticket, costs: Sequence[Cost], waiting_work: float, now: float) -> Cost:
         """An engine that already queues overdue requests and is not too far behind, or else the best."""
         best, output = choose(costs), self._pricer.usual_output
         # Conversations cannot leave their engines, so among them a long queue would stall many.
         if not best.starts_in or not self._overflows or self._pricer.protected_age:
             return best
+        fair_wait = self.fair_wait(waiting_work, costs, now)
         extra = self._extra_wait(self.service(ticket, best), fair_wait)
         if not extra or not self._overload_has_lasted(now):
             return best
