@@ -4,6 +4,7 @@ from enum import Enum
 
 from msgspec import Struct
 
+from scorer.classes import ANONYMOUS, DEFAULT_CLASS, ServiceClass, Tenant
 from scorer.prompt.chain import Chain
 
 
@@ -15,6 +16,15 @@ class LineFull(Exception):
     """The request would have to wait, and the waiting line has no room."""
 
 
+class Dropped(Enum):
+    """Why a request left the line with no engine, though one could have served it."""
+
+    DISPLACED = "displaced"
+    """The line or the buffer was full, and its tenant was the heaviest."""
+    EXPIRED = "expired"
+    """Its class's `refuse_after` has passed."""
+
+
 class Request(Struct, frozen=True, gc=False):
     """What is known of a request when it arrives. Every attempt at it shares this."""
 
@@ -24,6 +34,10 @@ class Request(Struct, frozen=True, gc=False):
     max_tokens: int | None = None
     body_bytes: int = 0
     plain_usage: bool = True  # Whether the reply's usage will describe this chain and one look-up of it.
+    generates: bool = True  # False for embeddings, tokenizing and the like, which never wait.
+    service_class: ServiceClass = DEFAULT_CLASS
+    tenant: Tenant = ANONYMOUS
+    urgency: int = 0  # The client's own. Higher goes first, among its tenant's requests alone.
 
 
 class Outcome(Enum):

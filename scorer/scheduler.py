@@ -15,6 +15,7 @@ from scorer.cache.tree import Tree
 from scorer.cache.view import PromptView
 from scorer.calibrate.speed import Slowness
 from scorer.calibrate.usage import OutputLengths, UsageCheck
+from scorer.classes import Tenant
 from scorer.engine import Engine
 from scorer.events import LineFull, NoEngine, Outcome, Scrape, Usage
 from scorer.policy import candidates
@@ -108,6 +109,13 @@ class Scheduler:
                 self._place(ticket, best, now)
             tickets.append(ticket)
         return tickets
+
+    def displace(self, tenant: Tenant) -> Ticket | None:
+        """Make room for a tenant's request, by dropping one that waits for a heavier tenant, if any does.
+
+        The dropped ticket is also among those of the next `due`.
+        """
+        return None
 
     def set_movable(self, ticket: Ticket, movable: bool) -> None:
         """Say whether the driver can now take a placed request back from its engine."""

@@ -1,7 +1,8 @@
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Final
 
 from scorer.errors import UserError
+from scorer.objectives import Objective
 
 MECHANISMS: Final = (
     *("cheapest-first", "yielding", "pacing", "overflow", "recall"),
@@ -13,6 +14,7 @@ POLICIES: Final = ("default", "round-robin", "least-requests")
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Settings:
     policy: str = "default"
+    objective: Objective = field(default_factory=Objective)
     ledger_tokens: int | None = None
     """None starts from the size that each pod advertises, and corrects it from the pod's hits."""
     ledger_adapts: bool = False  # Treat `ledger_tokens` as a starting size, to be corrected likewise.
@@ -34,6 +36,10 @@ class Settings:
     @property
     def recalls(self) -> bool:
         return self.policy == "default" and self.max_wait > 0 and "recall" not in self.without
+
+    def has_room_to_wait(self, waiting: int, held_bytes: int, body_bytes: int) -> bool:
+        """Whether one more request may join those that wait."""
+        return waiting < self.max_waiting and held_bytes + body_bytes <= self.max_waiting_bytes
 
 
 def ledger_tokens_of(text: str) -> int | None:

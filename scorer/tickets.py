@@ -16,7 +16,7 @@ from msgspec import Struct
 from scorer.cache.tree import Tree
 from scorer.cache.view import PromptView
 from scorer.engine import Assignment, Engine
-from scorer.events import Request
+from scorer.events import Dropped, Request
 
 State = Enum("State", "NEW WAITING PLACED DECODING FINISHED")
 _NO_PROMPT: Final = PromptView(Tree(), Request(None), None)
@@ -51,6 +51,7 @@ class Ticket:
     prompt: PromptView = _NO_PROMPT
     costs: Sequence[Cost] = ()  # For each candidate, when the choice was made.
     excluded: Collection[tuple[Engine, str]] = ()  # The other engines, each with the reason.
+    dropped: Dropped | None = None
     assignment: Assignment | None = None  # It stays readable after it is released.
 
     @property

@@ -65,6 +65,11 @@ class Pod:
         return self.healthy and self.endpoint.ready and not self.asleep
 
     @property
+    def out(self) -> bool:
+        """Whether it is down or asleep."""
+        return self.out_since < math.inf
+
+    @property
     def models(self) -> frozenset[str]:
         """Those that it is known to serve. A pod that will not list them still names one in its metrics."""
         return self.catalogue.models or frozenset([self.page.model] if self.page and self.page.model else ())

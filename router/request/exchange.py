@@ -8,7 +8,6 @@ A refusal leads to ANSWERED from anywhere. A request that is closed in another s
 Whatever an attempt holds, in the scheduler and on its pod, is given back in `_release` and nowhere else.
 """
 
-import math
 from enum import Enum, auto
 from time import monotonic, perf_counter
 from typing import Final
@@ -197,7 +196,7 @@ class Exchange:
 
     def fail(self, fault: Fault) -> None:
         """The attempt ended without a whole reply."""
-        hung = fault is Fault.SILENT and self.pod is not None and self.pod.out_since == math.inf
+        hung = fault is Fault.SILENT and self.pod is not None and not self.pod.out
         outcome = Outcome.TIMEOUT if hung else Outcome.POD_ERROR
         self._end_attempt(Outcome.CLIENT_LEFT if fault is Fault.UNSEEN else outcome, fault)
 

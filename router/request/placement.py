@@ -73,11 +73,8 @@ class Placement:
         await self.wait_for_change()
 
     async def wait_for_change(self) -> None:
-        core, size, limits = self._core, self._arrival.body_bytes, self._core.config.scheduler
-        if (
-            core.waiting_requests >= limits.max_waiting
-            or core.waiting_bytes + size > limits.max_waiting_bytes
-        ):
+        core, size = self._core, self._arrival.body_bytes
+        if not core.config.scheduler.has_room_to_wait(core.waiting_requests, core.waiting_bytes, size):
             raise line_full()
         began, left = monotonic(), core.config.pod_wait - self.waited_seconds
         try:

@@ -33,11 +33,7 @@ class Watch:
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         self._watchdog.watches.discard(self)
-        if (
-            self.pod.out_since < math.inf
-            and self.exchange.state is State.ANSWERED
-            and self.exchange.status < 300
-        ):
+        if self.pod.out and self.exchange.state is State.ANSWERED and self.exchange.status < 300:
             self._watchdog.worked_at[self.pod] = monotonic()
         if self._expired and self._task and not self._task.uncancel() and kind is asyncio.CancelledError:
             raise TimeoutError
@@ -56,7 +52,7 @@ class Watch:
     def check(self, now: float, worked_at: float, grace: float) -> None:
         exchange, config, out_since = self.exchange, self.exchange.core.config, self.pod.out_since
         relaying, silence = exchange.state is State.RELAYING, now - max(self._moved_at, worked_at)
-        should_speak = relaying or exchange.arrival.prompt.stream or out_since < math.inf
+        should_speak = relaying or exchange.arrival.prompt.stream or self.pod.out
         expired = silence >= (config.idle_timeout if should_speak else config.reply_timeout)
         if min(silence, now - out_since) >= grace:
             expired = expired or relaying or exchange.placement.has_choice(besides=self.pod)
@@ -74,11 +70,11 @@ class Watchdog:
     def sweep(self, now: float) -> None:
         streaming = set()
         for watch in self.watches:
-            if watch.has_moved(now) and watch.pod.out_since < math.inf:
+            if watch.has_moved(now) and watch.pod.out:
                 self.worked_at[watch.pod] = now
             if watch.pod.asleep or watch.exchange.arrival.prompt.stream:
                 streaming.add(watch.pod)
         for watch in self.watches:
             pod = watch.pod
-            worked_at = self.worked_at.get(pod, -math.inf) if pod.out_since < math.inf else -math.inf
+            worked_at = self.worked_at.get(pod, -math.inf) if pod.out else -math.inf
             watch.check(now, worked_at, _GRACE_SECONDS if pod in streaming else _UNSTREAMED_GRACE_SECONDS)

@@ -82,8 +82,7 @@ class Line:
         deadline = ticket.submitted_at + min(settings.max_wait, patience)
         if deadline <= now:
             return False
-        held_bytes = self.held_bytes + ticket.request.body_bytes
-        if len(self) >= settings.max_waiting or held_bytes > settings.max_waiting_bytes:
+        if not settings.has_room_to_wait(len(self), self.held_bytes, ticket.request.body_bytes):
             raise LineFull
         serial = next(self._serial)
         rank = math.log2(best.work / _sharers(ticket) + _SOON) + ticket.submitted_at / _AGEING_SECONDS
