@@ -3,16 +3,24 @@ import os
 import sys
 from pathlib import Path
 
-from bench.replays import grid, ledger, live, published, scale
+from bench.replays import grid, ledger, live, loads, neighbours, pools, published, scale
 from bench.replays.contest import QUICK_BASELINES
 from bench.replays.lab import Lab
 from bench.sections import parse_with_sections
 from scorer.errors import UserError
+from sim.replay.run import POLICIES
 
 QUICK = (grid.grid, ledger.accuracy)
 FULL = (
     grid.grid,
-    grid.overload,
+    pools.workloads,
+    loads.half,
+    loads.overload,
+    loads.patient,
+    loads.agents,
+    neighbours.batch,
+    neighbours.flood,
+    pools.engines,
     ledger.accuracy,
     ledger.convergence,
     ledger.tuning,
@@ -27,11 +35,12 @@ def main() -> None:
     parser.add_argument("traces", type=Path, help="the folder that holds mooncake/ and claude-code/")
     parser.add_argument("--quick", action="store_true", help="fewer sections, and five baselines")
     parser.add_argument("--processes", type=int, default=os.cpu_count())
+    parser.add_argument("--cells", default="", help="only the cells whose names have all these words")
     parser.add_argument(
-        "--cells", default="", help="only the cells of the grid whose names have all these words"
+        "--ours", default="default", choices=POLICIES, metavar="POLICY", help="hold a baseline to the targets"
     )
     options = parse_with_sections(parser, SECTIONS)
-    lab = Lab(options.traces, options.processes, options.quick, options.cells.split())
+    lab = Lab(options.traces, options.processes, options.quick, options.cells.split(), options.ours)
     if options.quick:
         print(f"Quick mode: the baselines are only {', '.join(QUICK_BASELINES)}.\n")
     try:

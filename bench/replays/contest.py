@@ -1,6 +1,6 @@
 """Our policy against the baselines on one workload and pool, each baseline at its best threshold."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
@@ -12,6 +12,24 @@ from sim.replay.figures import Figures
 from sim.replay.probe import ATTAINMENT, with_patience
 
 QUICK_BASELINES = ("llm-d+exact", "lmetric+exact", "shortest-first+exact", "thunderagent+exact", "llm-d")
+STRONGEST = (
+    "least-requests",
+    "llm-d+exact",
+    "lmetric+exact",
+    "preble+exact",
+    "shedding+exact",
+    "shortest-first+exact",
+    "thunderagent+exact",
+)
+"""For where all would take too long: the rules that lead on the grid, and the best that ignores caches."""
+
+
+def at_each_threshold(case: Case, baselines: Iterable[str]) -> list[Case]:
+    return [
+        case.by(name).under(threshold_scale=scale)
+        for name in baselines
+        for scale in rule_of(name).THRESHOLD_SCALES
+    ]
 
 
 class Capacity(NamedTuple):
@@ -56,18 +74,14 @@ class Contest:
 
     @cached_property
     def ours(self) -> Capacity:
-        return self._search(Capacity(self.best.load or self.loads.values[0], "default"))
+        return self._search(Capacity(self.best.load or self.loads.values[0], self.lab.ours))
 
     def at(self, load: float) -> Case:
         return replace(self.case, setup=self.loads.applied(self.case.setup, round(load, 4)))
 
     def best_at(self, case: Case, score: Callable[[Figures], float]) -> Best:
         """The baseline and threshold with the highest score on a case, such as one from `at`."""
-        tried = [
-            case.by(name).under(threshold_scale=scale)
-            for name in dict.fromkeys(map(self._standing_for, self.baselines))
-            for scale in rule_of(name).THRESHOLD_SCALES
-        ]
+        tried = at_each_threshold(case, dict.fromkeys(map(self._standing_for, self.baselines)))
         runs = zip(self.lab.figures(tried), tried, strict=True)
         return max(
             (Best(score(run), run, each.setup.threshold_scale) for run, each in runs),

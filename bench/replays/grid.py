@@ -8,7 +8,7 @@ from typing import NamedTuple
 from bench.replays.contest import Capacity, Contest
 from bench.replays.lab import CLAUDE_CODE, CONVERSATION, SYNTHETIC, Case, Lab
 from bench.replays.markdown import table
-from scorer.errors import UserError
+from bench.replays.targets import chosen
 from scorer.objectives import Objective
 from sim.baselines.catalogue import rule_of
 from sim.engine.profile import PRESETS
@@ -18,7 +18,6 @@ from sim.traces.trace import CONTEXT_LIMIT
 
 _TRACES = {"conversation": CONVERSATION, "synthetic": SYNTHETIC, "claude-code": CLAUDE_CODE}
 _SMALL = "8b-h100"
-_OVERLOAD = 1.5
 
 
 class Column(NamedTuple):
@@ -33,6 +32,10 @@ class Column(NamedTuple):
         per_1k = profile.idle_prefill_seconds(CONTEXT_LIMIT) / CONTEXT_LIMIT * 1000
         token_seconds = round(self.idle_steps * profile.idle_step_seconds, 4)
         return Objective(self.ttft, math.ceil(100 * per_1k) / 100, token_seconds)
+
+    @property
+    def setup(self) -> Setup:
+        return Setup(profile=PRESETS[self.preset], slo=self.objective, patience=PATIENCE)
 
     def __str__(self) -> str:
         return f"{self.preset} {self.idle_steps}x"
@@ -52,19 +55,21 @@ class Cell(NamedTuple):
 
     @property
     def case(self) -> Case:
-        setup = Setup(profile=PRESETS[self.column.preset], slo=self.column.objective, patience=PATIENCE)
-        return Case(_TRACES[self.trace], setup=setup)
+        return Case(_TRACES[self.trace], setup=self.column.setup)
 
     def __str__(self) -> str:
         return f"{self.trace} {self.column}"
 
 
-def cells_of(lab: Lab) -> list[Cell]:
-    every = [Cell(trace, column) for trace in _TRACES for column in COLUMNS]
-    chosen = [cell for cell in every if set(lab.cells) <= set(str(cell).split())]
-    if not chosen:
-        raise UserError(f"no cell has the words {' '.join(lab.cells)!r}; one is named {str(every[0])!r}")
-    return chosen
+CELLS = [Cell(trace, column) for trace in _TRACES for column in COLUMNS]
+MIDDLE = COLUMNS[1].setup
+"""The pool, objective and clients of every benchmark that does not say otherwise."""
+
+
+def times_capacity(lab: Lab, trace: str, multiple: float) -> Case:
+    """A trace of the grid on the `MIDDLE` setup, at a multiple of the best baseline's capacity."""
+    contest = Contest(lab, Cell(trace, COLUMNS[1]).case)
+    return contest.at(multiple * contest.best.load)
 
 
 def _capacities(lab: Lab, cell: Cell) -> dict[str, Capacity]:
@@ -75,7 +80,7 @@ def _capacities(lab: Lab, cell: Cell) -> dict[str, Capacity]:
 
 
 def grid(lab: Lab) -> None:
-    cells = cells_of(lab)
+    cells = chosen(lab, {str(cell): cell for cell in CELLS})
     found = dict(zip(cells, lab.map(_capacities, cells), strict=True))
     rows = [
         [f"`{column}`", f"{slo.ttft:g} s + {slo.ttft_per_1k:g} s", f"{1000 * slo.token_seconds:g} ms"]
@@ -117,18 +122,3 @@ def _both_views(found: dict[str, Capacity], name: str) -> str:
             tuned = policy != "default" and len(rule_of(policy).THRESHOLD_SCALES) > 1
             texts.append(f"{each.load:g}" + f" ({each.threshold_scale:g})" * tuned)
     return " / ".join(texts)
-
-
-def overload(lab: Lab) -> None:
-    rows = []
-    for cell in cells_of(lab):
-        if lab.cells or cell.column == COLUMNS[1]:
-            contest = Contest(lab, cell.case)
-            case = contest.at(_OVERLOAD * contest.best.load)
-            ours, best = lab.figures([case])[0], contest.best_at(case, lambda run: run.token_goodput)
-            theirs = f"{best.value:,.0f} `{best.figures.policy}`"
-            failed = [f"{(run.refused + run.gave_up) / run.requests:.0%}" for run in (ours, best.figures)]
-            ratio = f"{ours.token_goodput / best.value:.2f}"
-            rows.append([f"`{cell}`", f"{ours.token_goodput:,.0f}", theirs, ratio, " / ".join(failed)])
-    columns = ["Cell", "Ours", "Best baseline", "Ratio", "Refused or given up, ours / theirs"]
-    table(f"Token goodput (tokens a second) at {_OVERLOAD} times the best baseline's capacity", columns, rows)

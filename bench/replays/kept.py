@@ -24,7 +24,11 @@ _SIMULATOR = (
     *(f"sim/replay/{name}.py" for name in ("arrivals", "clients", "loop", "measure")),
     *(f"sim/scenario/{name}.py" for name in ("schedule", "setup")),
 )
-_BY_KIND = {"probe": "sim/replay/probe.py", "result": "sim/replay/figures.py"}
+_BY_KIND = {
+    "probe": "sim/replay/probe.py",
+    "result": "sim/replay/figures.py",
+    "fates": "bench/replays/fates.py",
+}
 _BASELINES = tuple(f"sim/baselines/{name}.py" for name in ("ledgers", "line", "programs"))
 _OURS = ("scorer/**/*.py", "sim/replay/production.py", "sim/replay/prompts.py")
 

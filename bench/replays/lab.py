@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from bench.replays.fates import Fate, fates
 from bench.replays.kept import ROOT, folder_of, name_of
 from scorer.errors import UserError
 from scorer.settings import Settings
@@ -32,8 +33,9 @@ TRACE_FILES = {
 MAX_TURNS = 30
 CLOCK_STEP_SECONDS = 3.0  # of the conversation trace; the synthetic one has none
 
-# A public trace or a built-in workload by name, or a mix whose classes' sources are such names.
-Workload = str | tuple[TrafficClass, ...]
+# A public trace or a built-in workload by name; a mix whose classes' sources are such names; or a hashable
+# recipe that makes a trace, given a function that loads other workloads.
+Workload = str | tuple[TrafficClass, ...] | Callable[[Callable[["Workload"], Trace]], Trace]
 
 
 @dataclass(frozen=True)
@@ -72,7 +74,9 @@ class Lab:
     processes: int = 1
     quick: bool = False
     cells: Sequence[str] = ()
-    """Words that pick cells of the grid."""
+    """Words that pick cells by their names."""
+    ours: str = "default"
+    """The policy that is held to the targets."""
     kept: Path = ROOT / ".cache" / "bench"
 
     def trace(self, workload: Workload) -> Trace:
@@ -92,6 +96,9 @@ class Lab:
 
     def result(self, case: Case) -> Result:
         return self._recall(case, "result", _result, Result)
+
+    def fates(self, case: Case) -> list[Fate]:
+        return self._recall(case, "fates", fates, list[Fate])
 
     def results(self, cases: Iterable[Case]) -> list[Result]:
         cases = list(cases)
@@ -121,6 +128,8 @@ class Lab:
 
 
 def _classes(workload: Workload) -> tuple[TrafficClass, ...]:
+    if callable(workload):
+        return ()
     return (TrafficClass(sources=(workload,)),) if isinstance(workload, str) else workload
 
 
@@ -133,6 +142,8 @@ def _trace(traces: Path, workload: Workload) -> Trace:
             )
         return str(traces / TRACE_FILES[name]) if name in TRACE_FILES else name
 
+    if callable(workload):
+        return workload(partial(_trace, traces))
     limits = Limits(max_turns=MAX_TURNS)
     if isinstance(workload, str):
         return load_traffic([source(workload)], (), limits)

@@ -1,11 +1,13 @@
+from collections import Counter
 from dataclasses import replace
 
 import pytest
 
-from bench.replays import grid
+from bench.replays import grid, loads, neighbours, pools
 from bench.replays import lab as lab_module
 from bench.replays.contest import Contest
 from bench.replays.lab import CONVERSATION, SYNTHETIC, TRACE_FILES, Case, Lab
+from scorer.errors import UserError
 from scorer.objectives import Objective
 from sim.baselines.catalogue import rule_of
 from sim.engine import Profile
@@ -70,3 +72,44 @@ def test_an_idle_pod_meets_each_objective_of_the_grid_for_the_longest_prompt(col
     profile, tokens = PRESETS[column.preset], 131_000
     first, step = profile.idle_prefill_seconds(tokens), profile.batch_seconds(1, tokens, 1)
     assert column.objective.met(tokens, 2, first, first + step)
+
+
+def test_a_section_holds_a_policy_to_its_target_in_the_cells_that_are_named(lab, capsys, monkeypatch):
+    small = [trial._replace(case=Case(CONVERSATION, setup=SMALL)) for trial in pools.ENGINE_TRIALS]
+    monkeypatch.setattr(pools, "ENGINE_TRIALS", small)
+    pools.engines(replace(lab, cells=["4-seats"], ours="round-robin"))
+    [row] = (line for line in capsys.readouterr().out.splitlines() if line.startswith("| `"))
+    _, name, _, ours, theirs, _, ratio, target, _ = map(str.strip, row.split("|"))
+    assert name == "`synthetic 4-seats`" and target == "≥ 1: **missed**"
+    assert float(ratio) == pytest.approx(float(ours) / float(theirs), abs=0.01)
+    with pytest.raises(UserError, match="no cell has the words '5-seats'"):
+        pools.engines(replace(lab, cells=["5-seats"]))
+
+
+def test_refusing_work_misses_the_targets_for_patient_clients(lab):
+    trial = loads.PatientTrial("", lambda *_: Case(SYNTHETIC, setup=SMALL).at(8))
+    refused, *_ = trial.checks(replace(lab, ours="shedding+exact"))
+    assert refused.ours > 0 and not refused.met
+    refused, throughput, follow_up, new = trial.checks(replace(lab, ours="least-requests"))
+    assert refused.met and not throughput.met
+    assert follow_up.value > 1 and follow_up.ours > new.ours > 0
+
+
+def test_a_flood_is_ten_times_the_other_tenants_and_shares_nothing_with_them(lab):
+    flood = neighbours.Flood(SYNTHETIC, copies=10)
+    trace, alone = lab.trace(flood), lab.trace(neighbours.WithoutFlooder(flood))
+    sent = Counter(request.tenant for request in trace.requests)
+    assert len(sent) == 5 and sent[neighbours.FLOODER] == 10 * len(alone.requests) == 1200
+    assert trace.requests[-1].at == pytest.approx(alone.requests[-1].at)
+    flooded = {each.path[0] for each in trace.requests if each.tenant == neighbours.FLOODER}
+    assert flooded.isdisjoint(each.path[0] for each in alone.requests)
+
+
+def test_a_router_that_ignores_tenants_lets_a_flood_harm_the_others(lab, monkeypatch):
+    monkeypatch.setattr(neighbours, "BASELINES", ["llm-d+exact"])
+    monkeypatch.setattr(neighbours, "STRONGEST", ["llm-d+exact"])
+    trial = neighbours.FloodTrial(
+        "", Case(neighbours.Flood(SYNTHETIC, 10), setup=SMALL).under(spread=3), SYNTHETIC
+    )
+    others, _, requests, tokens = trial.checks(replace(lab, ours="llm-d+exact"))
+    assert not others.met and requests.value == tokens.value == 1
