@@ -2,7 +2,6 @@
 
 import asyncio
 import math
-from collections.abc import Callable
 from time import monotonic
 
 from router.events import Event, Events
@@ -29,10 +28,7 @@ class TicketFinished(Event, frozen=True):
 class Dispatcher:
     def __init__(self, scheduler: Scheduler, events: Events) -> None:
         self.scheduler, self._publish = scheduler, events.publish
-        self.recalls = 0
         self._waiters: dict[Ticket, asyncio.Future[None]] = {}
-        self._movers: dict[Ticket, Callable[[Engine], None]] = {}
-        self._waking = False
         self._timer: asyncio.TimerHandle | None = None
         self._timer_at = math.inf
 
@@ -49,22 +45,13 @@ class Dispatcher:
         self._publish(TicketPlaced(ticket))
 
     async def wait(self, ticket: Ticket) -> None:
-        """The ticket then has its engine, unless none is left that could serve it."""
+        """The ticket then has its engine, unless it was dropped or none is left that could serve it."""
         waiter = self._waiters[ticket] = asyncio.get_running_loop().create_future()
         try:
             self.wake()
             await waiter
         finally:
             del self._waiters[ticket]
-
-    def allow_recall(self, ticket: Ticket, move: Callable[[Engine], None]) -> None:
-        """`move` must `forbid_recall`, finish the ticket and adopt a new one, all before it returns."""
-        self.scheduler.set_movable(ticket, True)
-        self._movers[ticket] = move
-
-    def forbid_recall(self, ticket: Ticket) -> None:
-        if self._movers.pop(ticket, None):
-            self.scheduler.set_movable(ticket, False)
 
     def first_token(self, ticket: Ticket) -> None:
         self.scheduler.first_token(ticket, monotonic())
@@ -83,23 +70,15 @@ class Dispatcher:
 
     def wake(self) -> None:
         """Let go whatever can stop waiting. Call it after any change to the engines."""
-        if self.scheduler.settled or self._waking:
+        if self.scheduler.settled:
             return
         now = monotonic()
         for ticket in self.scheduler.due(now):
             if ticket.engine:
                 self._publish(TicketPlaced(ticket))
-            waiter = self._waiters[ticket]
-            if not waiter.done():
+            waiter = self._waiters.get(ticket)
+            if waiter and not waiter.done():
                 waiter.set_result(None)
-        # A move finishes one ticket and adopts another, and nothing may be placed between the two.
-        self._waking = True
-        try:
-            while move := self.scheduler.recall(now):
-                self.recalls += 1
-                self._movers[move[0]](move[1])
-        finally:
-            self._waking = False
         if self.scheduler.wake_at < self._timer_at:
             if self._timer:
                 self._timer.cancel()

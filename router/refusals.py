@@ -18,6 +18,9 @@ class Outcome(StrEnum):
     TOO_LARGE = auto()
     BUFFER_FULL = auto()
     LINE_FULL = auto()
+    EXPIRED = auto()
+    RATE_LIMITED = auto()
+    UNAUTHORIZED = auto()
     QUARANTINED = auto()
     ROUTER_ERROR = auto()
 

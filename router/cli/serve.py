@@ -1,6 +1,7 @@
 """The flags of `serve`. Each has a variable, and takes its default from the setting of the same name."""
 
-from dataclasses import asdict, fields
+import math
+from dataclasses import asdict, astuple, fields
 from inspect import Parameter, Signature
 from pathlib import Path
 from typing import Annotated, Any, Final
@@ -10,11 +11,13 @@ from typer import Option
 from router.cli.endpoints import pod_urls
 from router.config import MIB, Config
 from scorer.errors import UserError
+from scorer.objectives import Objective
 from scorer.settings import POLICIES, Settings, ledger_tokens_of
 
 # A type, and the least and most that it may be.
 _TEXT, _TEXTS, _SWITCH, _PATH = (str,), (list[str],), (bool,), (Path,)
 _PORT, _COUNT, _WAIT, _TIMEOUT = (int, 0, 65535), (int, 1), (float, 0), (float, 0.01)
+_FLAGS_OF_OBJECTIVE: Final = ("slo_ttft", "slo_ttft_per_1k", "slo_token")
 _FLAGS: Final[dict[str, dict[str, tuple[tuple[Any, ...], str]]]] = {
     "Pods": {
         "endpoint": (_TEXTS, "A pod's URL. Repeat it, or separate URLs with commas."),
@@ -42,7 +45,12 @@ _FLAGS: Final[dict[str, dict[str, tuple[tuple[Any, ...], str]]]] = {
         "policy": (_TEXT, f"One of {', '.join(POLICIES)}."),
         "ledger_tokens": (_TEXT, "Each ledger's size in tokens; auto follows the pod."),
         "ledger_adapts": (_SWITCH, "Take --ledger-tokens as a starting size, and correct it."),
-        "max_wait": (_WAIT, "The most seconds a request waits in the router; 0 for none."),
+        "max_wait": (_TEXT, "Send a request on after this many seconds in the router, room or not; or off."),
+    },
+    "Objectives and tenants": {
+        "slo_ttft": (_WAIT, "The objective: seconds to the first token."),
+        "slo_ttft_per_1k": (_WAIT, "Seconds added to that for each 1,000 prompt tokens."),
+        "slo_token": (_WAIT, "The objective: mean seconds a later token."),
     },
     "Limits": {
         "max_waiting": (_COUNT, "The most requests that may wait."),
@@ -76,9 +84,9 @@ _FLAGS: Final[dict[str, dict[str, tuple[tuple[Any, ...], str]]]] = {
         "debug_headers": (_SWITCH, "Tell clients their pod and predicted hit. Trusted clients only."),
     },
 }
-_DEFAULTS: dict[str, Any] = (
-    asdict(Config()) | asdict(Settings()) | {"ledger_tokens": "auto", "ext_proc_plaintext": False}
-)
+_DEFAULTS: dict[str, Any] = asdict(Config()) | asdict(Settings())
+_DEFAULTS |= {"ledger_tokens": "auto", "max_wait": "off", "ext_proc_plaintext": False}
+_DEFAULTS |= zip(_FLAGS_OF_OBJECTIVE, astuple(Objective()), strict=True)
 _DEFAULTS |= {
     name.replace("_bytes", "_mib"): size // MIB for name, size in _DEFAULTS.items() if "_bytes" in name
 }
@@ -117,6 +125,8 @@ def serve(**flags: Any) -> None:
         "path_prefix": routes.path_prefix(flags["path_prefix"]),
         "allowed_routes": routes.allowed_routes(flags["allow_route"] or ()),
         "ledger_tokens": ledger_tokens_of(flags["ledger_tokens"]),
+        "max_wait": _max_wait(flags["max_wait"]),
+        "objective": _objective(flags),
         "max_waiting_bytes": flags["max_buffered_bytes"] // 2,
         "ext_proc_tls": not flags["ext_proc_plaintext"],
     }
@@ -125,6 +135,20 @@ def serve(**flags: Any) -> None:
     )
     with logging_to_stderr():
         uvloop.run(service.serve(Config(**{each.name: flags[each.name] for each in fields(Config)})))
+
+
+def _max_wait(text: str) -> float:
+    try:
+        return math.inf if text.strip().lower() == "off" else float(text)
+    except ValueError:
+        raise UserError(f"--max-wait takes off or a number of seconds, not {text!r}") from None
+
+
+def _objective(flags: dict[str, Any]) -> Objective:
+    for name in _FLAGS_OF_OBJECTIVE:
+        if not math.isfinite(flags[name]):
+            raise UserError(f"--{name.replace('_', '-')} takes a number of seconds, not {flags[name]}")
+    return Objective(*(flags[name] for name in _FLAGS_OF_OBJECTIVE))
 
 
 def _parameter(panel: str, name: str, kind: tuple[Any, ...], description: str) -> Parameter:

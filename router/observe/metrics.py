@@ -104,9 +104,6 @@ class Metrics(Collector):
             requests.add_metric([outcome], count)
         yield requests
         yield single("retries_total", "Attempts after a request's first.", self._retries)
-        yield single(
-            "recalls_total", "Requests moved from a pod's queue to another.", core.dispatcher.recalls
-        )
         yield single("unreadable_requests_total", "Bodies routed by load alone.", self._unreadable)
         yield single("requests_in_flight", "Requests open in the router, waiting or not.", core.open_requests)
         yield single("waiting_requests", "Requests that wait for room or for a pod.", core.waiting_requests)

@@ -9,12 +9,13 @@ from typing import Final
 import msgspec
 from msgspec import Struct
 
+from scorer.classes import ServiceClass, Tenant
 from scorer.events import Outcome
 from scorer.prompt.chain import Turn
 from scorer.snapshot import Snapshot
 from scorer.units import Bytes
 
-VERSION: Final = 1
+VERSION: Final = 2
 
 
 class _Compact(Struct, frozen=True, array_like=True):
@@ -39,8 +40,10 @@ class Placed(_Compact, frozen=True, tag=0):
     max_tokens: int | None
     body_bytes: int
     plain_usage: bool
-    overdue: bool
-    """It made its engine one of the few that queue overdue requests."""
+    generates: bool
+    service_class: ServiceClass | None
+    """None is the usual one. It travels whole, since replicas do not reload their files at one moment."""
+    tenant: Tenant
 
 
 class FirstToken(_Compact, frozen=True, tag=1):
@@ -92,13 +95,7 @@ class Goodbye(_Compact, frozen=True, tag=8):
     pass
 
 
-class Waiting(_Compact, frozen=True, tag=9):
-    """The seconds of work in the sender's waiting line, by model. Overload is judged from all the lines."""
-
-    work: dict[str | None, float]
-
-
-Event = Placed | FirstToken | Finished | Stored | Hello | Running | Holds | Checkpoint | Goodbye | Waiting
+Event = Placed | FirstToken | Finished | Stored | Hello | Running | Holds | Checkpoint | Goodbye
 
 encode: Final = msgspec.msgpack.Encoder().encode
 decode: Final = msgspec.msgpack.Decoder(list[Event]).decode

@@ -60,7 +60,7 @@ class Follower:
     def __init__(self, core: Core, stream: Stream) -> None:
         codebook = Codebook()
         self.name = os.urandom(4).hex().encode()
-        self.outbox = Outbox(codebook, core.scheduler)
+        self.outbox = Outbox(codebook)
         self.peers = Peers(core.scheduler, codebook)
         self.settled = asyncio.Event()
         """Set once the first attempt to join has caught up, or has failed."""

@@ -8,26 +8,25 @@ from msgspec.structs import astuple, replace
 from router.dispatch import TicketFinished, TicketPlaced, TicketStarted
 from router.events import Events
 from router.replicas.codebook import Codebook
-from router.replicas.events import Event, Finished, FirstToken, Placed, Running, Stored, Waiting
+from router.replicas.events import Event, Finished, FirstToken, Placed, Running, Stored
 from router.request.stored import ResponseStored
-from scorer.scheduler import Scheduler
+from scorer.classes import DEFAULT_CLASS
 from scorer.tickets import State, Ticket
 
 
 class Outbox:
-    def __init__(self, codebook: Codebook, scheduler: Scheduler) -> None:
+    def __init__(self, codebook: Codebook) -> None:
         self.connected = False
         """Events are dropped while this is false. Snapshots make up for them afterwards."""
         self.filled = asyncio.Event()
-        self._codebook, self._scheduler, self._line = codebook, scheduler, scheduler.waiting
-        self._told_of_waiting = False
+        self._codebook = codebook
         self._events: list[Event] = []
         self._open: dict[Ticket, int] = {}
         self._numbers = itertools.count()
 
     def connect(self) -> None:
         self._events.clear()
-        self.connected = self._told_of_waiting = True
+        self.connected = True
 
     def add(self, event: Event) -> None:
         if self.connected:
@@ -37,9 +36,6 @@ class Outbox:
     def take(self) -> list[Event]:
         events, self._events = self._events, []
         self.filled.clear()
-        if self._line or self._told_of_waiting:
-            self._told_of_waiting = bool(self._line)
-            events.append(Waiting(self._line.work()))
         return events
 
     def listen(self, events: Events) -> None:
@@ -66,7 +62,17 @@ class Outbox:
 
     def _describe(self, ticket: Ticket) -> Placed:
         assert ticket.engine is not None
-        chain, model, stream, max_tokens, size, plain = astuple(ticket.request)
-        number, name = self._open[ticket], ticket.engine.name
-        packed, overdue = chain and self._codebook.pack(chain), self._scheduler.is_overdue(ticket)
-        return Placed(number, name, packed, model, stream, max_tokens, size, plain, overdue)
+        request = ticket.request
+        return Placed(
+            self._open[ticket],
+            ticket.engine.name,
+            self._codebook.pack(request.chain) if request.chain else None,
+            request.model,
+            request.stream,
+            request.max_tokens,
+            request.body_bytes,
+            request.plain_usage,
+            request.generates,
+            None if request.service_class == DEFAULT_CLASS else request.service_class,
+            request.tenant,
+        )

@@ -8,8 +8,9 @@ from cachetools import FIFOCache
 
 from router.logs import log, warn
 from router.replicas.codebook import Codebook
-from router.replicas.events import Finished, FirstToken, Goodbye, Holds, Placed, Running, Waiting
+from router.replicas.events import Finished, FirstToken, Goodbye, Holds, Placed, Running
 from scorer import snapshot
+from scorer.classes import DEFAULT_CLASS
 from scorer.engine import Engine
 from scorer.events import Outcome, Request, Usage
 from scorer.scheduler import Scheduler
@@ -24,7 +25,6 @@ _MOST_MISSED: Final = 4096
 class _Peer:
     heard_at: float
     tickets: dict[int, Ticket] = field(default_factory=dict)
-    waiting: dict[str | None, float] = field(default_factory=dict)
 
 
 class Peers:
@@ -50,7 +50,7 @@ class Peers:
             log("replica joined", replica=sender.decode(errors="replace"))
 
     def apply(
-        self, sender: bytes, event: Placed | FirstToken | Finished | Running | Goodbye | Waiting, now: float
+        self, sender: bytes, event: Placed | FirstToken | Finished | Running | Goodbye, now: float
     ) -> None:
         tickets = self.alive[sender].tickets
         match event:
@@ -68,9 +68,6 @@ class Peers:
                     self._scheduler.finish(tickets.pop(ended), now, Outcome.DONE)
                 for placed in event.requests:
                     self._adopt(tickets, placed, now)
-            case Waiting():
-                self.alive[sender].waiting = event.work
-                self._add_up_waiting()
             case Goodbye():
                 self._drop(sender, Outcome.ABORTED, now)
 
@@ -113,22 +110,15 @@ class Peers:
         self.lost_track |= chain is None and placed.chain is not None
         if engine := self._engine(placed.engine):
             facts = placed.model, placed.stream, placed.max_tokens, placed.body_bytes, placed.plain_usage
-            ticket = tickets[placed.request] = Ticket(Request(chain, *facts))
-            self._scheduler.adopt(ticket, engine, now, placed.overdue)
+            whose = placed.service_class or DEFAULT_CLASS, placed.tenant
+            ticket = tickets[placed.request] = Ticket(Request(chain, *facts, placed.generates, *whose))
+            self._scheduler.adopt(ticket, engine, now)
         else:
             self._missed[placed.engine] = True
 
     def _drop(self, sender: bytes, outcome: Outcome, now: float) -> None:
         for ticket in self.alive.pop(sender).tickets.values():
             self._scheduler.finish(ticket, now, outcome)
-        self._add_up_waiting()
-
-    def _add_up_waiting(self) -> None:
-        total: dict[str | None, float] = {}
-        for peer in self.alive.values():
-            for model, seconds in peer.waiting.items():
-                total[model] = total.get(model, 0.0) + seconds
-        self._scheduler.set_waiting_elsewhere(total)
 
     def _engine(self, name: str) -> Engine | None:
         engine = self._engines.get(name)

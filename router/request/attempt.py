@@ -20,7 +20,6 @@ from router.request.comments import Comments
 from router.request.exchange import Exchange, State
 from router.request.routes import STEERING_HEADERS
 from router.request.watchdog import Watch, Watchdog
-from scorer.engine import Engine
 
 _WHOLE_REPLY_BYTES: Final = MIB
 """A reply that says it is shorter than this, or an error, is held until it is complete, if there is room."""
@@ -29,11 +28,9 @@ _REPLACED: Final = (*STEERING_HEADERS, b"x-request-id")
 
 class Attempt:
     def __init__(self, client: Client, exchange: Exchange, pod: Pod) -> None:
-        self.recalled = False
         self.held = b""
         """An error reply, which the client gets if no retry does better."""
         self._client, self._exchange, self._pod = client, exchange, pod
-        self._ticket = exchange.tickets[-1]
         self._head: ReplyHead | None = None
         self._comments: Comments | None = None
         self._pieces: list[bytes] = []
@@ -41,7 +38,7 @@ class Attempt:
         self._ended = self._broken = False
 
     async def run(self, target: bytes, watchdog: Watchdog, fresh: bool) -> None:
-        """Returns with the exchange answered, failed, or recalled to another pod."""
+        """Returns with the exchange answered or failed."""
         exchange, pod = self._exchange, self._pod
         try:
             self._connection = (None if fresh else pod.connections.reuse()) or await pod.connections.connect()
@@ -60,7 +57,6 @@ class Attempt:
             exchange.fail(Fault.STALE if reused and not self._head else Fault.BROKEN)
         finally:
             self._connection.abandon(self)
-            self._stay()
             self._hold.release()
         return None
 
@@ -71,8 +67,6 @@ class Attempt:
             self._comments = Comments()
         elif self._client.begun and exchange.reply:
             self.on_break()
-        if head.status >= 300:
-            self._stay()
 
     def on_body(self, chunk: bytes, last: bool) -> None:
         if self._ended:
@@ -86,8 +80,6 @@ class Attempt:
                 self._pieces.append(comments)
         if chunk:
             self._watch.progress += 1
-            if exchange.state is State.SENT:
-                self._stay()
             exchange.feed(chunk)
         if last:
             self._end(chunk)
@@ -104,7 +96,6 @@ class Attempt:
             self._wake()
 
     def on_break(self) -> None:
-        self._stay()
         self._broken = self._ended = True
         self._wake()
 
@@ -121,8 +112,6 @@ class Attempt:
             header_lines(request.headers.passed_on(replaced), added),
         )
         connection.send(head, exchange.body, self)
-        if self._ticket.recallable:
-            exchange.core.dispatcher.allow_recall(self._ticket, self._recall)
         while not self._ended:
             self._waiter = asyncio.get_running_loop().create_future()
             await self._waiter
@@ -170,17 +159,6 @@ class Attempt:
         # Another pod may have to go on with a stream, so its length is not passed on.
         length = len(chunk) if last else None if self._comments else head.length
         return client.begin(head.status, head.reason, headers, chunk, length)
-
-    def _stay(self) -> None:
-        self._exchange.core.dispatcher.forbid_recall(self._ticket)
-
-    def _recall(self, engine: Engine) -> None:
-        """The request is still queued in its pod, and another can start it now."""
-        self._stay()
-        self._connection.abandon(self)
-        self._exchange.move(engine)
-        self.recalled = self._ended = True
-        self._wake()
 
     def _wake(self) -> None:
         if not self._waiter.done():

@@ -21,18 +21,18 @@ from router.pool.visits import Fault, Visit
 from router.refusals import Outcome, Refusal
 from router.request.arrival import Arrival, request_id
 from router.request.core import Core
-from router.request.placement import Placement, line_full
+from router.request.placement import Placement, expired, line_full
 from router.request.routes import Route
 from scorer import events
+from scorer.classes import DEFAULT_CLASS
 from scorer.engine import Engine
-from scorer.events import LineFull, NoEngine, Usage
+from scorer.events import Dropped, LineFull, NoEngine, Usage
 from scorer.prompt.formats import Api
 from scorer.tickets import Ticket
 
-# A Responses stream sends its first events before the prefill.
-_RECALLABLE: Final = frozenset({Api.CHAT, Api.COMPLETIONS, Api.MESSAGES})
 # What a request keeps for each block of its chain, and for each engine that it was priced on.
 _BLOCK_BYTES, COST_BYTES = 16, 400
+OTHERS: Final = "others"
 _NO_USAGE: Final = Usage()
 _UNREAD: Final = Arrival()
 
@@ -57,12 +57,14 @@ class RequestEnded(Event, frozen=True):
 
 
 class Exchange:
-    def __init__(self, core: Core, headers: Headers, held: Body, can_recall: bool = False) -> None:
+    def __init__(self, core: Core, headers: Headers, held: Body) -> None:
         self.core, self.headers, self.held = core, headers, held
         self.id, self.arrived_at = request_id(headers), monotonic()
         self.state = State.RECEIVING
         self.arrival = _UNREAD
         self.placement: Placement
+        self.service_class, self.tenant_label = DEFAULT_CLASS, OTHERS
+        """The label is a configured tenant's name or a fixed word, never a client's text."""
         self.body = b""
         """Kept for a retry, until the reply begins."""
         self.tickets: list[Ticket] = []
@@ -77,7 +79,6 @@ class Exchange:
         self.trace_headers: dict[str, str] = {}
         self._outcome = Outcome.CLIENT_LEFT
         self._visit: Visit | None = None
-        self._can_recall = can_recall
         self._cors_headers: dict[str, str] = {}
         core.open_requests += 1
         core.events.publish(RequestArrived(self))
@@ -132,13 +133,15 @@ class Exchange:
             self.decision_seconds += perf_counter() - began
             if not placed:
                 await core.dispatcher.wait(ticket)
+            if ticket.dropped:
+                raise line_full() if ticket.dropped is Dropped.DISPLACED else expired(self.service_class)
             # Its engine may have gone while it waited.
             if ticket.engine and (pod := core.pool.owners.get(ticket.engine)):
                 return self._send_to(pod)
             self._release(events.Outcome.REFUSED)
 
     def move(self, engine: Engine) -> None:
-        """The request goes to another engine than the one chosen, by a gateway's doing or by a recall."""
+        """A gateway has sent the request to another engine than the one chosen."""
         self._release(events.Outcome.REFUSED)
         self.tickets.append(self._ticket(None))
         self.core.dispatcher.adopt(self.tickets[-1], engine)
@@ -252,5 +255,4 @@ class Exchange:
         tried = [engine for pod in self.placement.tried for engine in pod.engines.values()]
         if self.tickets:
             return Ticket(self.placement.request, only, tried, self.tickets[0].submitted_at)
-        recallable = self._can_recall and self.arrival.route.api in _RECALLABLE
-        return Ticket(self.placement.request, only, tried, recallable=recallable)
+        return Ticket(self.placement.request, only, tried)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from time import monotonic
+from typing import Final
 
 from msgspec.structs import replace
 
@@ -12,9 +13,12 @@ from router.refusals import Outcome, Refusal
 from router.request.arrival import Arrival
 from router.request.core import Core
 from router.request.on_behalf import unknown_model
+from scorer.classes import ServiceClass
 from scorer.engine import Engine
 from scorer.events import Request
 from scorer.prompt.formats import Api
+
+_BACK_OFF: Final = {"Retry-After": "5"}
 
 
 class Placement:
@@ -26,7 +30,7 @@ class Placement:
         model = None if not prompt.readable and core.pool.lacks(prompt.model) else prompt.model
         stream, max_tokens = (prompt.stream, prompt.max_tokens) if generates else (False, 1)
         self.request = Request(
-            prompt.chain, model, stream, max_tokens, arrival.body_bytes, prompt.plain_usage
+            prompt.chain, model, stream, max_tokens, arrival.body_bytes, prompt.plain_usage, generates
         )
         self.allowed: Callable[[Pod], bool] | None = None
         self.tried: list[Pod] = []
@@ -93,7 +97,15 @@ class Placement:
 
 def line_full() -> Refusal:
     message = "The router's waiting line is full (--max-waiting)."
-    return Refusal(429, Outcome.LINE_FULL, message, {"Retry-After": "5"})
+    return Refusal(429, Outcome.LINE_FULL, message, _BACK_OFF)
+
+
+def expired(service_class: ServiceClass) -> Refusal:
+    message = (
+        f"No pod had room within {service_class.refuse_after:g} s, "
+        f"which is as long as class {service_class.name} may wait (refuse_after)."
+    )
+    return Refusal(429, Outcome.EXPIRED, message, _BACK_OFF)
 
 
 def _no_pod() -> Refusal:

@@ -32,7 +32,7 @@ class Proxy:
             origin = request.headers.get(b"origin")
             cors = await core.on_behalf.cors_headers(request.headers) if origin else {}
             return client.reply(core.health_status, _TEXT | cors)
-        exchange = Exchange(core, request.headers, request.body, can_recall=True)
+        exchange = Exchange(core, request.headers, request.body)
         try:
             await self._serve(client, exchange, target, path)
         except Refusal as refusal:
@@ -64,9 +64,6 @@ class Proxy:
             fault = exchange.fault
             if exchange.state is State.ANSWERED:
                 return client.break_off() if fault in (Fault.BROKEN, Fault.SILENT) else None
-            if attempt.recalled and exchange.pod:
-                pod, retries = exchange.pod, retries + 1
-                continue
             await self._core.pool.rechecked([pod])
             missed = fault is Fault.UNREACHABLE and not pod.ready
             retries += not missed

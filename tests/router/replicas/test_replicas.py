@@ -10,13 +10,13 @@ import pytest
 
 from router.cli.launch import launch_router
 from router.replicas import follower, peers, stream
-from router.replicas.events import Checkpoint, Waiting, decode
+from router.replicas.events import Checkpoint, decode
 from scorer.errors import UserError
 from sim.pod import Pod, PodConfig
 from tests.conversations import Conversation
 from tests.harness import INSTANT, router_for, until, words
 
-KEY = "prefix-router:v1:pool"
+KEY = "prefix-router:v2:pool"
 
 
 @pytest.fixture
@@ -125,7 +125,6 @@ async def test_a_request_waits_for_another_replicas_prefill(valkey, pods, stack)
     short = asyncio.create_task(second.post("/v1/completions", prompt=words(2000, 2), stream=True))
     await second.shows("waiting_requests", 1)
     assert await first.metric("waiting_requests") == 0
-    await until(lambda: logged(valkey), lambda events: any(isinstance(e, Waiting) and e.work for e in events))
     hold(pods, 0)
     assert [response.status for response in await asyncio.gather(long, short)] == [200, 200]
 

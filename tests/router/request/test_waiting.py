@@ -1,12 +1,12 @@
-"""Requests that wait in the router, or are recalled from a pod's queue."""
+"""Requests that wait in the router."""
 
 import asyncio
 import json
 
 from router.cli.launch import Samples, read_metrics
 from scorer.settings import Settings
-from sim.pod import Pod, PodConfig
-from tests.harness import INSTANT, http_request, rig, until, words
+from sim.pod import PodConfig
+from tests.harness import http_request, rig, until, words
 
 PATH = "/v1/completions"
 FROZEN = PodConfig(time_scale=10_000)
@@ -64,21 +64,3 @@ async def test_a_waiting_request_gets_a_503_when_the_last_pod_stays_away():
         thaw(router.pods[0])
         assert {(await reply).status for reply in running} == {200}
         await router.settled()
-
-
-async def test_an_idle_pod_recalls_requests_queued_in_a_busy_one():
-    # The instant pod would otherwise teach the router that the queue is short.
-    settings = Settings(max_wait=0.05, without=frozenset({"speeds"}))
-    async with rig([Pod(FROZEN), Pod(INSTANT)], scheduler=settings, discovered=1) as router:
-        (busy, idle), count = router.pods, 12
-        sending = [asyncio.create_task(router.post(PATH, **cold(number))) for number in range(count)]
-        await until(lambda: len(busy.engines[0].jobs) == count)
-        await router.discover(router.pods)
-        await until(lambda: sum(reply.done() for reply in sending) >= 3)
-        await until(lambda: len(busy.engines[0].jobs) <= count - 3)
-        thaw(busy)
-        for reply in await asyncio.gather(*sending):
-            assert (await reply.text()).count("data:") == 5
-        await router.settled()
-        assert await router.metric("recalls_total") == len(idle.received)
-        assert await router.metric("pod_ejections_total") == 0
