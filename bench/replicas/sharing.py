@@ -9,7 +9,7 @@ from random import Random
 from bench.replays.lab import CLAUDE_CODE, CONVERSATION, MAX_TURNS, SYNTHETIC, TRACE_FILES
 from bench.replays.markdown import table, verdict
 from bench.replicas.fleet import replicas
-from scorer.events import Outcome
+from bench.rig.routers import objective_flags
 from scorer.settings import Settings
 from scorer.tickets import Ticket
 from sim.pod.launch import launch_pods
@@ -17,7 +17,6 @@ from sim.replay.figures import Figures, figures_of
 from sim.replay.live import LiveReplay
 from sim.replay.loop import Loop
 from sim.replay.production import Production
-from sim.replay.prompts import MODEL
 from sim.scenario.job import Job, Router
 from sim.scenario.setup import Setup
 from sim.traces.load import load_trace
@@ -47,7 +46,7 @@ class _DealtReplay(LiveReplay):
 
 async def live() -> None:
     trace, rows, runs = load_trace(["agent"], Limits()), [], []
-    scaled = (f"--probe-interval={TIME_SCALE}", f"--max-wait={Settings().max_wait * TIME_SCALE}")
+    scaled = (f"--probe-interval={TIME_SCALE}", *objective_flags(LIVE_SETUP.slo, TIME_SCALE))
     for name, (count, shared) in FLEETS.items():
         async with (
             Valkey() as valkey,
@@ -66,12 +65,10 @@ async def live() -> None:
 
 
 class _Replica(Production):
-    def adopt(self, job: Job, theirs: Ticket, pod: int, overdue: bool, now: float) -> None:
-        if recalled := self._tickets.get(job):
-            self.scheduler.finish(recalled, now, Outcome.REFUSED)
+    def adopt(self, job: Job, theirs: Ticket, pod: int, now: float) -> None:
         ticket = Ticket(theirs.request)
         self._tickets[job] = ticket
-        self.scheduler.adopt(ticket, self._views[pod], now, overdue)
+        self.scheduler.adopt(ticket, self._views[pod], now)
 
 
 class _Fleet(Router):
@@ -91,7 +88,6 @@ class _Fleet(Router):
 
     def submit(self, job: Job, now: float) -> bool:
         member = self._owners[job] = self._deal.choice(self._members)
-        self._share_lines()
         if placed := member.submit(job, now):
             self._placed(job, now)
         return placed
@@ -100,7 +96,6 @@ class _Fleet(Router):
         while self._events and self._events[0][0] <= now:
             _, peer, method, arguments = self._events.popleft()
             method(peer, *arguments, now)
-        self._share_lines()
         return [self._placed(job, now) for member in self._members for job in member.due(now)]
 
     def scrape(self, now: float) -> None:
@@ -117,20 +112,13 @@ class _Fleet(Router):
 
     def _placed(self, job: Job, now: float) -> Job:
         owner = self._owners[job]
-        ticket = owner._tickets[job]
-        overdue = owner.scheduler.is_overdue(ticket)
-        self._tell(owner, now, _Replica.adopt, job, ticket, job.pod, overdue)
+        if not job.refused:
+            self._tell(owner, now, _Replica.adopt, job, owner._tickets[job], job.pod)
         return job
 
     def _tell(self, owner: _Replica, now: float, method: Callable[..., None], *arguments: object) -> None:
         peers = [member for member in self._members if self._shared and member is not owner]
         self._events.extend((now + EVENT_SECONDS, peer, method, arguments) for peer in peers)
-
-    def _share_lines(self) -> None:
-        schedulers = [member.scheduler for member in self._members if self._shared]
-        work = [scheduler.waiting.work().get(MODEL, 0.0) for scheduler in schedulers]
-        for scheduler, own in zip(schedulers, work, strict=True):
-            scheduler.set_waiting_elsewhere({MODEL: sum(work) - own})
 
 
 def _replay(trace: Trace, setup: Setup, count: int, shared: bool) -> Figures:

@@ -17,6 +17,12 @@ PEERS = Path(os.environ.get("PEERS", Path(__file__).parents[2] / ".cache" / "pee
 _COMMANDS = {"smg": ["smg", "launch", "--disable-tokenizer-autoload"], "vllm-router": ["vllm-router"]}
 
 
+def objective_flags(objective, time_scale=1.0):
+    """`serve`'s flags, for pods with this `--time-scale`."""
+    seconds = {"ttft": objective.ttft, "ttft-per-1k": objective.ttft_per_1k, "token": objective.token_seconds}
+    return [f"--slo-{name}={value * time_scale}" for name, value in seconds.items()]
+
+
 @asynccontextmanager
 async def pinned_router(pods, *options, name=OURS):
     async with AsyncExitStack() as stack:

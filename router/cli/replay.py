@@ -4,14 +4,13 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 from router.cli import simulation as shared
+from router.cli.serve import _max_wait
 from scorer.errors import UserError
 from scorer.settings import Settings, ledger_tokens_of
 
 if TYPE_CHECKING:
     from sim.replay.live import LiveReplay
     from sim.replay.summary import Summary
-
-_USUAL = Settings()
 
 
 @shared.with_options
@@ -42,8 +41,9 @@ def replay(
         bool, Option(help="Take --ledger-tokens as a starting size, and correct it.")
     ] = False,
     max_wait: Annotated[
-        float, Option(help="The default policy's longest wait, in seconds.")
-    ] = _USUAL.max_wait,
+        str,
+        Option(help="The default policy sends a request on after this many seconds, room or not; or off."),
+    ] = "off",
     url: Annotated[
         str | None, Option(help="Send the trace to this live router.", rich_help_panel="Live")
     ] = None,
@@ -76,7 +76,9 @@ def replay(
         raise UserError("--capacity and --schedule need simulated pods, so they cannot go with --url")
     policies = policies_named(policy or ["default"])
     settings = Settings(
-        ledger_tokens=ledger_tokens_of(ledger_tokens), ledger_adapts=ledger_adapts, max_wait=max_wait
+        ledger_tokens=ledger_tokens_of(ledger_tokens),
+        ledger_adapts=ledger_adapts,
+        max_wait=_max_wait(max_wait),
     )
     trace, setup = options.prepare()
     setup, runs = replace(setup, threshold_scale=threshold_scale), []
