@@ -21,6 +21,8 @@ POINTS_LOST = 2
 FLOOD_LOAD, OTHERS_LOAD = 5, 0.5
 FLOODER = "noisy"
 _OTHER_TENANTS = 4
+_NARROW_GATES = (0.2, 0.3, 0.4)  # beside a batch job, flow control needs thresholds below its usual ones
+_THROTTLED, _THROTTLES = "lmetric+exact", (4, 8, 16, 32, 64)
 
 
 class BatchTrial(NamedTuple):
@@ -28,31 +30,36 @@ class BatchTrial(NamedTuple):
     source: str
     block_tokens: int | None = None
 
-    def case(self, lab: Lab, batch: bool = True) -> Case:
+    def case(self, lab: Lab, open_requests: int = 512) -> Case:
         interactive, job = MIXES["interactive-batch"]
-        classes = (replace(interactive, sources=(self.source,)), *[job] * batch)
+        jobs = [replace(job, concurrency=open_requests)] if open_requests else []
         load = INTERACTIVE_LOAD * _capacity(lab, Case(self.source, setup=MIDDLE))
-        return Case(classes, setup=MIDDLE).at(load).under(block_tokens=self.block_tokens)
+        case = Case((replace(interactive, sources=(self.source,)), *jobs), setup=MIDDLE)
+        return case.at(load).under(block_tokens=self.block_tokens)
 
     def checks(self, lab: Lab) -> list[Check]:
         """A baseline does as well if it comes as close as we must to what we attain alone, or as we do."""
         case = self.case(lab)
-        alone, ours = lab.fates(self.case(lab, batch=False).by(lab.ours)), lab.fates(case.by(lab.ours))
+        alone, ours = lab.fates(self.case(lab, 0).by(lab.ours)), lab.fates(case.by(lab.ours))
         enough = min(_attainment(alone) - POINTS_LOST, _attainment(ours))
-        theirs = [
-            (_batch_throughput(fates), _attainment(fates), label(each))
-            for each in at_each_threshold(case, BASELINES)
-            for fates in [lab.fates(each)]
-        ]
-        best, _, holder = max(
-            (each for each in theirs if each[1] >= enough), default=(0, 0, "None does as well")
-        )
-        nearest, attainment, name = max(theirs, key=lambda each: each[1])
+
+        def against(measure: str, cases: dict[str, Case], **bounds: float) -> Check:
+            runs = {name: lab.fates(each) for name, each in cases.items()}
+            able = [
+                (_batch_throughput(run), name) for name, run in runs.items() if _attainment(run) >= enough
+            ]
+            points, nearest = max((_attainment(run), name) for name, run in runs.items())
+            nobody = (0.0, f"None does as well; {nearest} attains {points:.1f}%")
+            return Check(measure, _batch_throughput(ours), *max(able, default=nobody), **bounds)
+
+        rivals = at_each_threshold(case, BASELINES)
+        rivals += [case.by("llm-d-flow+exact").under(threshold_scale=scale) for scale in _NARROW_GATES]
+        throttled = {f"`{_THROTTLED}`, {n} open": self.case(lab, n).by(_THROTTLED) for n in _THROTTLES}
         return [
+            Check("Interactive attainment (%)", _attainment(ours), _attainment(alone), "Ours with no job"),
             Check("Points of attainment lost", _attainment(alone) - _attainment(ours), most=POINTS_LOST),
-            Check("Batch throughput (requests/s)", _batch_throughput(ours), best, holder, least=1.5),
-            Check("Interactive attainment (%)", _attainment(ours), attainment, f"The highest: {name}"),
-            Check("Batch throughput (requests/s)", _batch_throughput(ours), nearest, name),
+            against("Batch throughput (requests/s)", {label(each): each for each in rivals}, least=1.5),
+            against("The same, against a job that is throttled by hand", throttled),
         ]
 
 

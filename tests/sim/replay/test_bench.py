@@ -113,3 +113,11 @@ def test_a_router_that_ignores_tenants_lets_a_flood_harm_the_others(lab, monkeyp
     )
     others, _, requests, tokens = trial.checks(replace(lab, ours="llm-d+exact"))
     assert not others.met and requests.value == tokens.value == 1
+
+
+def test_copies_side_by_side_keep_their_conversations_apart(lab):
+    trace = lab.trace(pools.SideBySide("agent", 2))
+    assert len({request.conversation for request in trace.requests}) == 2 * 160
+    turns = [(trace.requests[each.after], each) for each in trace.requests if each.after is not None]
+    assert turns and all(last.conversation == each.conversation for last, each in turns)
+    assert len({request.path[0] for request in trace.requests}) == 2
