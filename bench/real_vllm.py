@@ -1,9 +1,11 @@
 """The router in front of real vLLM servers, driven by the official OpenAI and Anthropic SDKs.
 
     python -m bench.real_vllm URL URL... [--rounds 3]
+    python -m bench.real_vllm URL URL... --priorities [--seconds 70]
 
 The servers should be otherwise idle. Conversations are sized from their caches: those under way at any
 time fit in the pool if each stays on one server, and all of them together overflow it.
+With --priorities, the load is instead urgent requests beside a batch job, for servers with --max-num-seqs 4.
 """
 
 import argparse
@@ -20,6 +22,7 @@ import anthropic
 import numpy as np
 import openai
 
+from bench.priorities import compare
 from bench.replays.markdown import table
 from router.cli.launch import launch_router, read_metrics
 from router.engines.vllm.metrics import read_page
@@ -181,5 +184,8 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("urls", nargs="+", metavar="URL", help="vLLM servers; VLLM_API_KEY gives their key")
     parser.add_argument("--rounds", type=int, default=3, help="conversations that each slot holds in turn")
+    parser.add_argument("--priorities", action="store_true", help="urgent requests beside a batch job")
+    parser.add_argument("--seconds", type=float, default=70, help="of each run with --priorities")
     given = parser.parse_args()
-    asyncio.run(main([url.rstrip("/").removesuffix("/v1") for url in given.urls], given.rounds))
+    urls = [url.rstrip("/").removesuffix("/v1") for url in given.urls]
+    asyncio.run(compare(urls, KEY, given.seconds) if given.priorities else main(urls, given.rounds))

@@ -12,6 +12,7 @@ from time import monotonic
 import numpy as np
 from yarl import URL
 
+from bench.full_line import full_line
 from bench.replays.markdown import table, verdict
 from bench.rig.load import CHAT, Load, body, core_share, session, slowest_health, status_of, text, turns
 from bench.rig.pods import CACHE_TOKENS, EVENT, instant_pods
@@ -268,6 +269,8 @@ async def worst_case():
 
 
 if __name__ == "__main__":
-    sections = run_sections(__doc__, hostile, worst_case, decision, idle, streams, tls, memory, health)
+    sections = run_sections(
+        __doc__, hostile, worst_case, decision, full_line, idle, streams, tls, memory, health
+    )
     if figures := [line for lines in sections for line in lines]:
         table("Scale", ["What", "Measured", "Target"], figures)

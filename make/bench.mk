@@ -1,7 +1,7 @@
 .PHONY: bench bench-quick
 
 # TRACES is the folder of public traces that docs/benchmarks.md describes.
-# ONLY picks sections by name, and CELLS picks cells of the grid by the words in their names.
+# ONLY picks sections by name, and CELLS picks cells by the words in their names.
 BENCH = $(BIN)/python -m bench.replays "$(or $(TRACES),../shared/traces)" $(ONLY) --cells "$(CELLS)"
 
 PEERS := .cache/peers
@@ -11,7 +11,7 @@ $(PEERS)/.ready:
 	$(PEERS)/bin/pip install --quiet --disable-pip-version-check smg==1.13.0 vllm-router==0.1.17
 	touch $@
 
-bench: $(READY) $(if $(filter live,$(ONLY)),$(PEERS)/.ready)
+bench: $(READY) $(if $(filter live,$(ONLY)),$(PEERS)/.ready) $(if $(filter fronts,$(ONLY)),.cache/envoy/.ready)
 	@$(BENCH)
 
 bench-quick: $(READY)

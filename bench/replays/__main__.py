@@ -3,7 +3,7 @@ import os
 import sys
 from pathlib import Path
 
-from bench.replays import grid, ledger, live, loads, neighbours, pools, published, scale
+from bench.replays import fronts, grid, ledger, live, loads, neighbours, pools, published, scale
 from bench.replays.contest import QUICK_BASELINES
 from bench.replays.lab import Lab
 from bench.sections import parse_with_sections
@@ -27,7 +27,7 @@ FULL = (
     published.published,
     scale.scale,
 )
-SECTIONS = {section.__name__: section for section in (*FULL, live.live)}
+SECTIONS = {section.__name__: section for section in (*FULL, live.live, fronts.fronts)}
 
 
 def main() -> None:
