@@ -28,6 +28,8 @@ APIS = {
     "/v1/responses": {"input": "poison"},
     "/v1/embeddings": {"input": "poison"},
 }
+# Pods that die without a word may be the start of a wave, so the first refusals invite a retry.
+REFUSALS = {"error": {422}, "drop": {503, 422}}
 
 
 def fragile(last_act, opening=None, delay=0.0, others=None):
@@ -63,7 +65,8 @@ async def test_a_request_that_crashes_pods_takes_two_however_often_it_is_sent(pa
     async with rig([fragile(last_act, opening, 0.02) for _ in range(6)]) as router:
         assert await router.statuses(8) == {200}
         statuses = [await status_of(router.post(path, **APIS[path], stream=True)) for _ in range(6)]
-        assert statuses[2:] == [422] * 4
+        assert set(statuses[2:]) <= REFUSALS[last_act]
+        assert await router.metric("requests_total", outcome="quarantined") >= 4
         assert await router.metric("ready_pods") == 4
         assert await router.statuses(8) == {200}
 
@@ -94,7 +97,8 @@ async def test_bystanders_of_a_crash_are_not_barred(last_act):
         bystanders = asyncio.gather(*(router.ask() for _ in range(40)))
         await router.shows("pod_requests_in_flight", 40)
         await asyncio.sleep(0.7)
-        assert {(await router.ask(prompt="poison")).status for _ in range(3)} == {422}
+        assert {(await router.ask(prompt="poison")).status for _ in range(3)} <= REFUSALS[last_act]
+        await until(lambda: status_of(router.ask(prompt="poison")), lambda status: status == 422)
         over.set()
         assert {reply.status for reply in await bystanders} == {200}
         assert await router.metric("ready_pods") == 2
