@@ -1,11 +1,10 @@
-"""A simulated pod that takes on a fault for each name on its standard input: `python -m bench.soak.pod PORT`.
+"""A simulated pod that takes on each fault that is named to it through a pipe.
 
 It always answers 500 to a body with CURSED in it, and dies under one with POISON.
 """
 
 import asyncio
 import os
-import sys
 
 import uvloop
 
@@ -45,15 +44,15 @@ FAULTS = {
 }
 
 
-async def serve(port):
+async def serve(port, orders):
     async with Faulty(usual, PodConfig(time_scale=0.2, blocks=4000), port=port, record=False) as pod:
-        print(pod.url, flush=True)
-        while name := (await asyncio.to_thread(sys.stdin.readline)).strip():
+        orders.send(pod.url)
+        while name := await asyncio.to_thread(orders.recv):
             pod.fault, pod.faults = FAULTS.get(name, (usual, {}))
             if name == "silent on SIGTERM":
                 await asyncio.sleep(0.5)
                 await close_port(pod)
 
 
-if __name__ == "__main__":
-    uvloop.run(serve(int(sys.argv[1])))
+def run(port, orders):
+    uvloop.run(serve(port, orders))

@@ -1,14 +1,16 @@
 """The soak's pods, and what is done to them."""
 
 import asyncio
+import multiprocessing
+import os
 import signal
-import sys
 from contextlib import AsyncExitStack, suppress
-from subprocess import PIPE
 
-from bench.rig.pods import ROOT
-from bench.rig.process import running
+from bench.soak import pod
 
+# A new interpreter would spend over a second of CPU on imports at each restart.
+FORKS = multiprocessing.get_context("forkserver")
+FORKS.set_forkserver_preload([pod.__name__])
 RUBBISH = (
     b"\x00\xff not HTTP\r\n\r\n",
     b"",
@@ -27,22 +29,25 @@ class Victim:
 
     @property
     def dead(self):
-        return self._process.returncode is not None
+        return not self._process.is_alive()
 
     async def suffers(self, fault, seconds):
         """One of bench.soak.pod's faults. A pod whose port has closed can only be replaced."""
-        self._process.stdin.write(f"{fault}\n".encode())
+        self._order(fault)
         await asyncio.sleep(seconds)
-        self._process.stdin.write(b"none\n")
+        self._order("none")
         if fault == "silent on SIGTERM":
             await self.killed(0)
 
     async def start(self):
-        command = running(
-            sys.executable, "-m", "bench.soak.pod", str(self.port), stdin=PIPE, stdout=PIPE, cwd=ROOT
-        )
-        self._process = await self.stack.enter_async_context(command)
-        assert await self._process.stdout.readline(), "a pod did not start"
+        self._orders, theirs = FORKS.Pipe()
+        self._process = FORKS.Process(target=pod.run, args=(self.port, theirs))
+        self._process.start()
+        theirs.close()
+        self.stack.enter_context(self._orders)
+        self.stack.push_async_callback(asyncio.to_thread, self._process.join)
+        self.stack.callback(self._process.kill)
+        await asyncio.to_thread(self._orders.recv)
 
     async def killed(self, seconds):
         await self.stack.aclose()
@@ -53,15 +58,19 @@ class Victim:
         await self.killed(0)
 
     async def frozen(self, seconds):
-        self._process.send_signal(signal.SIGSTOP)
+        os.kill(self._process.pid, signal.SIGSTOP)
         await asyncio.sleep(seconds)
-        self._process.send_signal(signal.SIGCONT)
+        os.kill(self._process.pid, signal.SIGCONT)
 
     async def rubbish(self, seconds):
         await self.stack.aclose()
         async with await asyncio.start_server(self._babble, "127.0.0.1", self.port):
             await asyncio.sleep(seconds)
         await self.start()
+
+    def _order(self, fault):
+        with suppress(BrokenPipeError):
+            self._orders.send(fault)
 
     async def _babble(self, reader, writer):
         with suppress(OSError):
