@@ -1,7 +1,7 @@
 """The router in front of real vLLM servers, driven by the official OpenAI and Anthropic SDKs.
 
     python -m bench.real_vllm URL URL... [--rounds 3]
-    python -m bench.real_vllm URL URL... --priorities [--seconds 70]
+    python -m bench.real_vllm URL URL... --priorities [--seconds 60]
 
 The servers should be otherwise idle. Conversations are sized from their caches: those under way at any
 time fit in the pool if each stays on one server, and all of them together overflow it.
@@ -185,7 +185,7 @@ if __name__ == "__main__":
     parser.add_argument("urls", nargs="+", metavar="URL", help="vLLM servers; VLLM_API_KEY gives their key")
     parser.add_argument("--rounds", type=int, default=3, help="conversations that each slot holds in turn")
     parser.add_argument("--priorities", action="store_true", help="urgent requests beside a batch job")
-    parser.add_argument("--seconds", type=float, default=70, help="of each run with --priorities")
+    parser.add_argument("--seconds", type=float, default=60, help="of each run with --priorities")
     given = parser.parse_args()
     urls = [url.rstrip("/").removesuffix("/v1") for url in given.urls]
     asyncio.run(compare(urls, KEY, given.seconds) if given.priorities else main(urls, given.rounds))

@@ -12,15 +12,9 @@ from sim.replay.figures import Figures
 from sim.replay.probe import ATTAINMENT, with_patience
 
 QUICK_BASELINES = ("llm-d+exact", "lmetric+exact", "shortest-first+exact", "thunderagent+exact", "llm-d")
-STRONGEST = (
-    "least-requests",
-    "llm-d+exact",
-    "lmetric+exact",
-    "preble+exact",
-    "shedding+exact",
-    "shortest-first+exact",
-    "thunderagent+exact",
-)
+FIRST_COME = ("least-requests", "llm-d+exact", "lmetric+exact", "preble+exact")
+"""These hold nothing back, and their pods serve requests in the order of arrival."""
+STRONGEST = (*FIRST_COME, "shedding+exact", "shortest-first+exact", "thunderagent+exact")
 """For where all would take too long: the rules that lead on the grid, and the best that ignores caches."""
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from operator import attrgetter
 from typing import NamedTuple
 
-from bench.replays.contest import STRONGEST, Contest, at_each_threshold
+from bench.replays.contest import FIRST_COME, STRONGEST, Contest, at_each_threshold
 from bench.replays.fates import Fate
 from bench.replays.grid import CELLS, COLUMNS, MIDDLE, Cell, times_capacity
 from bench.replays.lab import CLAUDE_CODE, SYNTHETIC, Case, Lab
@@ -18,8 +18,6 @@ OVERLOAD = 1.5
 LOOSE = Objective(ttft=600, ttft_per_1k=10, token_seconds=10)
 CROWD = 2000
 SLOWDOWN = 8  # an idle step is then longer than the objective for a token
-FIRST_COME = ("least-requests", "llm-d+exact", "lmetric+exact", "preble+exact")
-"""These hold nothing back, and their pods serve requests in the order of arrival."""
 
 
 class HalfTrial(NamedTuple):

@@ -1,11 +1,11 @@
 """Traffic that must be protected from other traffic: from a batch job, and from one tenant's flood."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import NamedTuple
 
-from bench.replays.contest import STRONGEST, Contest, at_each_threshold
+from bench.replays.contest import FIRST_COME, STRONGEST, Contest, at_each_threshold
 from bench.replays.fates import Fate
 from bench.replays.grid import MIDDLE
 from bench.replays.lab import SYNTHETIC, Case, Lab, Workload
@@ -129,31 +129,33 @@ class FloodTrial(NamedTuple):
         case = self.case(lab)
         ours = lab.fates(case.by(lab.ours))
         alone = lab.fates(replace(case, workload=WithoutFlooder(case.workload)).by(lab.ours))
-        theirs = {label(each): lab.fates(each) for each in at_each_threshold(case, BASELINES)}
-
-        def against_the_best(measure: str, score: Callable[[list[Fate]], float], **bounds: float) -> Check:
-            return Check(
-                measure, score(ours), *max((score(run), name) for name, run in theirs.items()), **bounds
-            )
-
-        flood = [fate.arrived_at for fate in ours if fate.tenant == FLOODER]
+        theirs = {each: lab.fates(each) for each in at_each_threshold(case, BASELINES)}
+        start, *_, end = (fate.arrived_at for fate in ours if fate.tenant == FLOODER)
 
         def others(fates: list[Fate]) -> float:
-            during = [f for f in fates if f.tenant != FLOODER and flood[0] <= f.arrived_at <= flood[-1]]
-            return 100 * fmean(fate.on_time for fate in during)
+            return 100 * fmean(
+                f.on_time for f in fates if f.tenant != FLOODER and start <= f.arrived_at <= end
+            )
 
-        def served(fates: list[Fate], weight: Callable[[Fate], int]) -> float:
-            done = [fate for fate in fates if fate.served and flood[0] <= fate.ended_at <= flood[-1]]
-            return sum(map(weight, done)) / (flood[-1] - flood[0])
+        def requests(fates: list[Fate]) -> float:
+            return len(_served(fates, start, end)) / (end - start)
 
-        return [
+        def tokens(fates: list[Fate]) -> float:
+            return sum(fate.tokens for fate in _served(fates, start, end)) / (end - start)
+
+        def best(score: Callable[[list[Fate]], float], among: Sequence[str] = BASELINES) -> tuple[float, str]:
+            return max((score(run), label(each)) for each, run in theirs.items() if each.policy in among)
+
+        checks = [
             Check("The others' attainment (%)", others(ours), others(alone), "Ours with no flood", 0.95),
-            against_the_best("The others' attainment (%)", others),
-            against_the_best("Throughput (requests/s)", lambda run: served(run, lambda _: 1), least=0.95),
-            against_the_best(
-                "Throughput (tokens/s)", lambda run: served(run, lambda f: f.tokens), least=0.95
-            ),
+            Check("The same, against the baselines", others(ours), *best(others)),
         ]
+        for unit, score in (("requests", requests), ("tokens", tokens)):
+            checks += [
+                Check(f"Throughput ({unit}/s)", score(ours), *best(score), least=0.95),
+                Check("The same, against first come, first served", score(ours), *best(score, FIRST_COME)),
+            ]
+        return checks
 
 
 FLOOD_TRIALS = [
@@ -170,7 +172,8 @@ FLOOD_TRIALS = [
 def flood(lab: Lab) -> None:
     note = (
         f"Four other tenants together send {OTHERS_LOAD} of capacity. Every figure is taken while the flood "
-        f"arrives, and clients give up after {MIDDLE.patience:g} s. {listed(BASELINES)}"
+        f"arrives, and clients give up after {MIDDLE.patience:g} s. {listed(BASELINES)} Those that "
+        "reorder requests raise their throughput by leaving the costly ones unserved."
     )
     report(lab, f"One tenant sends {FLOOD_LOAD} times the pool's capacity", FLOOD_TRIALS, note)
 
@@ -184,8 +187,10 @@ def _attainment(fates: list[Fate]) -> float:
     return 100 * fmean(fate.on_time for fate in fates if fate.measured)
 
 
+def _served(fates: list[Fate], start: float, end: float) -> list[Fate]:
+    return [fate for fate in fates if fate.served and start < fate.ended_at <= end]
+
+
 def _batch_throughput(fates: list[Fate]) -> float:
     start, *_, end = (fate.arrived_at for fate in fates if fate.measured)
-    return sum(fate.background and fate.served and start < fate.ended_at <= end for fate in fates) / (
-        end - start
-    )
+    return sum(fate.background for fate in _served(fates, start, end)) / (end - start)

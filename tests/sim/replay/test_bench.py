@@ -111,7 +111,7 @@ def test_a_router_that_ignores_tenants_lets_a_flood_harm_the_others(lab, monkeyp
     trial = neighbours.FloodTrial(
         "", Case(neighbours.Flood(SYNTHETIC, 10), setup=SMALL).under(spread=3), SYNTHETIC
     )
-    others, _, requests, tokens = trial.checks(replace(lab, ours="llm-d+exact"))
+    others, _, requests, _, tokens, _ = trial.checks(replace(lab, ours="llm-d+exact"))
     assert not others.met and requests.value == tokens.value == 1
 
 
