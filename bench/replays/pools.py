@@ -48,7 +48,10 @@ class SideBySide:
 
 
 # One copy of these meets the objective on 32 pods even when all of it arrives at once.
-_ENLARGED = {(name, "32-pods"): SideBySide(name, 4) for name in ("shared-prefix", "chat", "agent")}
+_ENLARGED = {
+    (name, "32-pods"): SideBySide(name, copies)
+    for name, copies in (("shared-prefix", 4), ("chat", 4), ("agent", 6))
+}
 _POOLS = {"4-pods": {"pods": 4}, "32-pods": {"pods": 32}, "mixed-speeds": {"pod_speeds": (1.0, 0.5)}}
 WORKLOAD_TRIALS = [
     CapacityTrial(
@@ -74,7 +77,7 @@ ENGINE_TRIALS = [
 
 def workloads(lab: Lab) -> None:
     note = f"{listed(STRONGEST)} With mixed speeds, every second one of 8 pods is half as fast. "
-    note += "On 32 pods, `shared-prefix`, `chat` and `agent` are four copies side by side."
+    note += "On 32 pods, `shared-prefix`, `chat` and `agent` are several copies side by side."
     report(lab, "The built-in workloads", WORKLOAD_TRIALS, note)
 
 
