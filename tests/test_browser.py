@@ -27,6 +27,7 @@ async def test_the_status_page_follows_the_router(tmp_path):
         request_id, pod = reply.headers["X-Request-Id"], reply.headers["X-Prefix-Router-Pod"]
         await tab.shows("#decisions", request_id)
         await tab.shows("#figures", "74.4%")
+        await tab.shows("#tenants", "default\tothers\t4\t100.0%\t100.0%\t0\t0\t0\t0")
         await tab.shows("#breakdown", "served from cache\t74.4%\t2,976")
         await tab.shows("#pods", f"{pod}\tready\t4")
         await tab.shows("#advice", "Nothing needs changing")

@@ -43,7 +43,7 @@ spec:
       metricType: AverageValue
       metadata:
         serverAddress: http://prometheus-operated.monitoring.svc:9090
-        query: sum(rate(prefix_router_requests_total{namespace="llm",job="prefix-router",outcome!="unknown_route"}[2m])) > bool 0
+        query: sum(rate(prefix_router_requests_total{namespace="llm",job="prefix-router",outcome!~"unknown_route|unauthorized"}[2m])) > bool 0
         threshold: "1"
         activationThreshold: "0"
         ignoreNullValues: "false"

@@ -31,6 +31,7 @@ def _show(decision: dict[str, Any]) -> None:
     say = console.out
     status = f" (the pod answered {decision['status']})" if decision["status"] else ""
     say(f"Request {decision['id']}: {decision['outcome']}{status} after {decision['seconds']:.3f} s")
+    say(f"Class: {decision['class']}. Tenant: {decision['tenant']}")
     if not decision["attempts"]:
         say("It was not sent to any pod.")
         return

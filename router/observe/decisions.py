@@ -28,6 +28,8 @@ class _Decision(Struct, gc=False):
     arrived_at: float
     ended_at: float
     api: str
+    service_class: str
+    tenant: str
     outcome: str
     status: int
     usage: Usage
@@ -76,9 +78,8 @@ class Decisions:
 
 
 def _decision(e: Exchange, outcome: str, size: int) -> _Decision:
-    return _Decision(
-        e.id, e.arrived_at, monotonic(), e.arrival.route.api, outcome, e.status, e.usage, e.tickets, size
-    )
+    asked = e.arrival.route.api, e.service_class.name, e.tenant_label
+    return _Decision(e.id, e.arrived_at, monotonic(), *asked, outcome, e.status, e.usage, e.tickets, size)
 
 
 def _summary(decision: _Decision) -> dict[str, Any]:
@@ -88,6 +89,8 @@ def _summary(decision: _Decision) -> dict[str, Any]:
         "id": decision.id,
         "arrived_at": time() - monotonic() + decision.arrived_at,
         "api": decision.api,
+        "class": decision.service_class,
+        "tenant": decision.tenant,
         "outcome": decision.outcome,
         "status": decision.status or None,
         "pod": last.engine.name if last.engine else None,

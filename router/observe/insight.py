@@ -12,6 +12,7 @@ from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
 from router.observe.decisions import Decisions
+from router.observe.metrics.attainment import Attainment
 from router.pool.pod import Pod
 from router.refusals import Outcome
 from router.request.core import Core
@@ -44,6 +45,7 @@ class Insight(Collector):
         self.core = core
         self.started_at = monotonic()
         self.decisions = Decisions(core)
+        self.attainment = Attainment(core, self.decisions.open, WINDOW_MINUTES)
         self.reports_cached: dict[Pod, bool] = {}
         """Whether a pod's usage has cached tokens, once one of its replies has shown."""
         self.probes: WeakKeyDictionary[Pod, int] = WeakKeyDictionary()
@@ -95,6 +97,7 @@ class Insight(Collector):
             self.reports_cached = {pod: does for pod, does in self.reports_cached.items() if pod.engines}
             if monotonic() >= due_at:
                 due_at = monotonic() + 60
+                self.attainment.mark()
                 for engine, marks in self._marks.items():
                     marks.append(_mark(engine))
                 if (tally := self.total()) != self._tallies[-1]:

@@ -13,6 +13,8 @@ def log_request(event: RequestEnded) -> None:
         "request",
         id=exchange.id,
         api=exchange.arrival.route.api,
+        service_class=exchange.service_class.name,
+        tenant=exchange.tenant_label,
         outcome=exchange.outcome,
         pod=ticket and ticket.engine and ticket.engine.name,
         attempts=len(exchange.tickets),

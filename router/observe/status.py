@@ -1,10 +1,13 @@
-"""What the status page shows, as JSON. It holds counts, pod names and request ids, and no prompt."""
+"""What the status page shows, as JSON. It holds counts, names and request ids, and no prompt."""
 
+from dataclasses import asdict
 from time import monotonic
 from typing import Any, Final
 
 from router.observe.doctor import examine
 from router.observe.insight import WINDOW_MINUTES, Insight
+from router.observe.metrics.attainment import Counts
+from router.observe.metrics.verdicts import Verdict
 from router.pool.pod import Pod
 from scorer.engine import Engine
 from scorer.explain.breakdown import MEANINGS, Tally
@@ -13,7 +16,7 @@ _DECISIONS_SHOWN: Final = 25
 
 
 def status_of(insight: Insight, requests: int) -> dict[str, Any]:
-    core = insight.core
+    core, judged = insight.core, insight.attainment.recent()
     return {
         "unready": core.unready() or (None if core.pool.ready else "no pod is ready"),
         "uptime_seconds": monotonic() - insight.started_at,
@@ -22,6 +25,16 @@ def status_of(insight: Insight, requests: int) -> dict[str, Any]:
         "open_requests": core.open_requests,
         "waiting_requests": core.waiting_requests,
         "window_minutes": WINDOW_MINUTES,
+        "attainment": _attainment(sum(judged.values(), Counts())),
+        "tenants": [
+            {"class": group.service_class, "tenant": group.tenant, **_attainment(judged[group])}
+            for group in sorted(judged)
+        ],
+        "waiting": [
+            {"class": name, **asdict(waiting)}
+            for name, waiting in sorted(insight.attainment.waiting().items())
+            if waiting.requests
+        ],
         "recent": _tally(insight.recent()),
         "total": _tally(insight.total()),
         "meanings": MEANINGS,
@@ -29,6 +42,18 @@ def status_of(insight: Insight, requests: int) -> dict[str, Any]:
         "findings": examine(insight)["findings"],
         "pods": [_pod(insight, pod, engine) for engine, pod in core.pool.owners.items()],
         "decisions": insight.decisions.recent(_DECISIONS_SHOWN),
+    }
+
+
+def _attainment(counts: Counts) -> dict[str, Any]:
+    requests, tokens = counts.requests.total(), counts.tokens.total()
+    return {
+        "requests": requests,
+        "of_requests": counts.requests[Verdict.MET] / requests if requests else None,
+        "of_tokens": counts.tokens[Verdict.MET] / tokens if tokens else None,
+        "missed": {
+            verdict.value: counts.requests[verdict] for verdict in Verdict if verdict is not Verdict.MET
+        },
     }
 
 

@@ -1,6 +1,101 @@
 # For promtool. In each test one router or pod is at fault, and the others must stay quiet.
 rule_files: [../../deploy/helm/files/alerts.yaml]
 tests:
+  - name: MissesObjective
+    interval: 1m
+    input_series:
+      - series: prefix_router_objective_requests_total{job="r",class="late",tenant="a",result="met"}
+        values: 0+80x30
+      - series: prefix_router_objective_requests_total{job="r",class="late",tenant="a",result="first_token"}
+        values: 0+20x30
+      - series: prefix_router_objective_tokens_total{job="r",class="late",tenant="a",result="met"}
+        values: 0+950x30
+      - series: prefix_router_objective_tokens_total{job="r",class="late",tenant="a",result="first_token"}
+        values: 0+50x30
+      - series: prefix_router_objective_requests_total{job="r",class="long-prompts",tenant="a",result="met"}
+        values: 0+95x30
+      - series: prefix_router_objective_requests_total{job="r",class="long-prompts",tenant="a",result="first_token"}
+        values: 0+5x30
+      - series: prefix_router_objective_tokens_total{job="r",class="long-prompts",tenant="a",result="met"}
+        values: 0+600x30
+      - series: prefix_router_objective_tokens_total{job="r",class="long-prompts",tenant="a",result="first_token"}
+        values: 0+400x30
+      - series: prefix_router_objective_requests_total{job="r",class="fine",tenant="big",result="met"}
+        values: 0+1000x30
+      - series: prefix_router_objective_requests_total{job="r",class="fine",tenant="big",result="first_token"}
+        values: 0+0x30
+      - series: prefix_router_objective_tokens_total{job="r",class="fine",tenant="big",result="met"}
+        values: 0+9000x30
+      - series: prefix_router_objective_tokens_total{job="r",class="fine",tenant="big",result="first_token"}
+        values: 0+0x30
+      - series: prefix_router_objective_requests_total{job="r",class="fine",tenant="small",result="met"}
+        values: 0+5x30
+      - series: prefix_router_objective_requests_total{job="r",class="fine",tenant="small",result="first_token"}
+        values: 0+5x30
+      - series: prefix_router_objective_tokens_total{job="r",class="fine",tenant="small",result="met"}
+        values: 0+50x30
+      - series: prefix_router_objective_tokens_total{job="r",class="fine",tenant="small",result="first_token"}
+        values: 0+50x30
+      - series: prefix_router_objective_requests_total{job="r",class="idle",tenant="a",result="met"}
+        values: 0+0x30
+      - series: prefix_router_objective_requests_total{job="r",class="idle",tenant="a",result="first_token"}
+        values: 0+1x30
+      - series: prefix_router_objective_tokens_total{job="r",class="idle",tenant="a",result="met"}
+        values: 0+0x30
+      - series: prefix_router_objective_tokens_total{job="r",class="idle",tenant="a",result="first_token"}
+        values: 0+10x30
+      - series: prefix_router_objective_requests_total{job="r",class="blip",tenant="a",result="met"}
+        values: 0+100x30
+      - series: prefix_router_objective_requests_total{job="r",class="blip",tenant="a",result="first_token"}
+        values: 0x5 900x25
+      - series: prefix_router_objective_tokens_total{job="r",class="blip",tenant="a",result="met"}
+        values: 0+100x30
+      - series: prefix_router_objective_tokens_total{job="r",class="blip",tenant="a",result="first_token"}
+        values: 0x5 900x25
+    alert_rule_test:
+      - {alertname: PrefixRouterClassMissesObjective, eval_time: 14m, exp_alerts: []}
+      - alertname: PrefixRouterClassMissesObjective
+        eval_time: 22m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: r, class: late}
+            exp_annotations:
+              summary: Attainment in class late is 80%.
+              description: The status page says which part is missed. Add vLLM pods, or loosen an objective that even an idle pod misses.
+          - exp_labels: {severity: warning, job: r, class: long-prompts}
+            exp_annotations:
+              summary: Attainment in class long-prompts is 60%.
+              description: The status page says which part is missed. Add vLLM pods, or loosen an objective that even an idle pod misses.
+      - alertname: PrefixRouterTenantMissesObjective
+        eval_time: 22m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: r, class: fine, tenant: small}
+            exp_annotations:
+              summary: Attainment of small in class fine is 50%.
+              description: Its class as a whole is served well. The tenant may be sending more than its share, or need more weight.
+
+  - name: LongWait
+    interval: 1m
+    input_series:
+      - series: prefix_router_class_longest_wait_seconds{job="r",class="stuck"}
+        values: 0+60x20
+      - series: prefix_router_class_longest_wait_seconds{job="r",class="moving"}
+        values: 100x20
+      - series: prefix_router_ready_pods{job="r"}
+        values: 2x20
+      - series: prefix_router_class_longest_wait_seconds{job="from-zero",class="stuck"}
+        values: 0+60x20
+      - series: prefix_router_ready_pods{job="from-zero"}
+        values: 0x20
+    alert_rule_test:
+      - {alertname: PrefixRouterLongWait, eval_time: 9m, exp_alerts: []}
+      - alertname: PrefixRouterLongWait
+        eval_time: 12m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: r, class: stuck}
+            exp_annotations:
+              summary: A request of class stuck has waited for 12m 0s.
+              description: The pool has been too small for its traffic for some time. Add vLLM pods, or give the class a refuse_after.
+
   - name: LedgerDrift
     interval: 1m
     input_series:
@@ -131,7 +226,7 @@ tests:
           - exp_labels: {severity: critical, job: r}
             exp_annotations:
               summary: The router is refusing requests with 429.
-              description: The waiting line, or the memory for request bodies, is full. Add vLLM pods.
+              description: The waiting line, or the memory for request bodies, is full. The heaviest tenant is refused first. Limit its rate, or add vLLM pods.
 
   - name: RedisDown
     interval: 1m

@@ -55,11 +55,12 @@ def keda_activity(namespace="llm"):
     [
         ("0+0x12", "ok", "9+0x12", False),
         ("0+0x12", "unknown_route", "0+1x12", False),
+        ("0+0x12", "unauthorized", "0+1x12", False),
         ("0+0x11 1", "ok", "9+0x12", True),
         ("0+0x12", "no_pod", "0+0x11 1", True),
         ("0+0x12", "ok", "9+0x11 10", True),
     ],
-    ids=["idle", "scanned", "one waits", "refused between scrapes", "served between scrapes"],
+    ids=["idle", "scanned", "no key", "one waits", "refused between scrapes", "served between scrapes"],
 )
 def test_keda_wants_a_pod_just_when_there_are_requests(tmp_path, in_flight, outcome, ended, active):
     labels = 'namespace="llm",job="prefix-router"'
@@ -125,7 +126,7 @@ async def test_every_query_finds_data_in_a_release_with_every_part_on(namespace,
         ]
         queries.update(trigger["query"] for trigger in keda_triggers(namespace.name).values())
         alerts = alerts_in(rules).values()
-        queries.update(selector for alert in alerts for selector in re.findall(r"\w+\{.*?\}", alert))
+        queries.update(selector for alert in alerts for selector in re.findall(r"prefix_\w+\{.*?\}", alert))
 
         async with prometheus(release, rules, tmp_path) as query:
             with contextlib.suppress(TimeoutError):

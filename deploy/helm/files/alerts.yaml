@@ -2,6 +2,50 @@
 groups:
   - name: prefix-router
     rules:
+      - alert: PrefixRouterClassMissesObjective
+        # The wait is longer than the window, so one bad minute does not fire it.
+        expr: |
+          (
+               sum by (namespace, job, class) (rate(prefix_router_objective_requests_total{job!="",result="met"}[10m]))
+             / sum by (namespace, job, class) (rate(prefix_router_objective_requests_total{job!=""}[10m])) < 0.9
+            or sum by (namespace, job, class) (rate(prefix_router_objective_tokens_total{job!="",result="met"}[10m]))
+             / sum by (namespace, job, class) (rate(prefix_router_objective_tokens_total{job!=""}[10m])) < 0.9
+          )
+          and sum by (namespace, job, class) (increase(prefix_router_objective_requests_total{job!=""}[10m])) >= 30
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: Attainment in class {{ $labels.class }} is {{ $value | humanizePercentage }}.
+          description: The status page says which part is missed. Add vLLM pods, or loosen an objective that even an idle pod misses.
+
+      - alert: PrefixRouterTenantMissesObjective
+        # For a tenant whom its class's average hides.
+        expr: |
+          (
+               sum by (namespace, job, class, tenant) (rate(prefix_router_objective_requests_total{job!="",result="met"}[10m]))
+             / sum by (namespace, job, class, tenant) (rate(prefix_router_objective_requests_total{job!=""}[10m])) < 0.9
+            or sum by (namespace, job, class, tenant) (rate(prefix_router_objective_tokens_total{job!="",result="met"}[10m]))
+             / sum by (namespace, job, class, tenant) (rate(prefix_router_objective_tokens_total{job!=""}[10m])) < 0.9
+          )
+          and sum by (namespace, job, class, tenant) (increase(prefix_router_objective_requests_total{job!=""}[10m])) >= 30
+          unless on (namespace, job, class) ALERTS{alertname="PrefixRouterClassMissesObjective"}
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: Attainment of {{ $labels.tenant }} in class {{ $labels.class }} is {{ $value | humanizePercentage }}.
+          description: Its class as a whole is served well. The tenant may be sending more than its share, or need more weight.
+
+      - alert: PrefixRouterLongWait
+        # Attainment counts only requests that have ended, and patient clients' may not.
+        expr: |
+          max by (namespace, job, class) (prefix_router_class_longest_wait_seconds{job!=""}) > 300
+          and on (namespace, job) max by (namespace, job) (prefix_router_ready_pods{job!=""}) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: A request of class {{ $labels.class }} has waited for {{ $value | humanizeDuration }}.
+          description: The pool has been too small for its traffic for some time. Add vLLM pods, or give the class a refuse_after.
+
       - alert: PrefixRouterLedgerDrift
         # The floor on traffic keeps a few requests from deciding.
         expr: |
@@ -62,7 +106,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: The router is refusing requests with 429.
-          description: The waiting line, or the memory for request bodies, is full. Add vLLM pods.
+          description: The waiting line, or the memory for request bodies, is full. The heaviest tenant is refused first. Limit its rate, or add vLLM pods.
 
       - alert: PrefixRouterRedisDown
         expr: prefix_router_redis_up{job!=""} == 0

@@ -23,7 +23,7 @@ from router.series import PREFIX, family, single
 from scorer.engine import Engine
 
 COST_PARTS: Final = ("queue", "prefill", "decode", "eviction", "affinity")
-_LATENCIES: Final = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 45, 90, 180, 600)
+_LATENCIES: Final = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 45, 90, 180, 600, 1800, 3600)
 _MOMENTS: Final = (5e-5, 1e-4, 2.5e-4, 5e-4, 1e-3, 2.5e-3, 0.01, 0.025, 0.1, 0.25, 1, 5)
 
 _POD_SERIES: Final[dict[str, tuple[str, Callable[[Pod, Engine], float]]]] = {
@@ -74,7 +74,7 @@ class Metrics(Collector):
         self._retries = self._unreadable = 0
         self._first_token = Histogram("time_to_first_token_seconds", "From arrival, for streams.", _LATENCIES)
         self._duration = Histogram("request_duration_seconds", "From arrival to a whole reply.", _LATENCIES)
-        self._wait = Histogram("wait_seconds", "Time spent waiting in the router.", (0, *_LATENCIES[:-2]))
+        self._wait = Histogram("wait_seconds", "Time spent waiting in the router.", (0, *_LATENCIES))
         self._decision = Histogram("decision_seconds", "Time to read, hash and score a request.", _MOMENTS)
         self.loop_lag = Histogram("event_loop_lag_seconds", "How late the event loop ran a timer.", _MOMENTS)
         ProcessCollector(registry=core.registry)
