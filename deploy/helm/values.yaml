@@ -14,7 +14,7 @@ podTls:
 
 replicas: 1             # more than one share their ledgers; see redis
 ledgerTokens: auto      # each ledger's size in tokens; auto follows the pod's cache
-maxWait: 45             # the most seconds a request waits in the router; 0 for none
+maxWait: "off"          # send a request on after this many seconds in the router, room or not; 0 is at once
 podWait: 10             # seconds that a request waits while no pod is ready; to scale from zero, a pod's start
 maxConnections: 16384   # clients' connections open at once
 maxBodyMiB: 64
@@ -25,6 +25,25 @@ listenAddress: ""       # empty is every address, IPv4 and IPv6
 pathPrefix: ""          # serve under this path, such as /llm; the Ingress and the HTTPRoute match it
 allowRoutes: []         # more routes to forward, such as ["POST /v1/custom"]
 allowTransferParams: false   # let clients send kv_transfer_params and bootstrap_*, which name hosts that a pod dials
+
+# What good service is, in seconds, for every class that has no objective of its own.
+slo:
+  ttft: 5               # to the first token
+  ttftPer1k: 0.1        # added to that for each 1,000 prompt tokens
+  token: 0.1            # the mean for later tokens
+
+# Classes and tenants, as in the file of --config. A change reaches running routers without a restart.
+# The chart keeps it in a ConfigMap, or in a Secret if a tenant has a cache_salt.
+config: {}
+#  classes:
+#    interactive: {priority: 10, objective: {ttft: 2}}
+#    batch: {background: true}
+#  tenants:
+#    shop: {keys: ["sha256:..."], class: interactive, weight: 2}
+configSecret:
+  secretName: ""        # or a Secret of yours that holds the whole file, which keeps salts out of your values
+  secretKey: config.yaml
+tenantHeader: ""        # a header that names the tenant; only a proxy of yours may set it
 
 tls:
   secretName: ""        # a kubernetes.io/tls Secret for the client port; a renewed one is used without a restart
@@ -59,7 +78,11 @@ httpRoute:
   timeout: 0s           # for a whole request and its reply; 0s is none
   annotations: {}
 
-# The key that vLLM was given with --api-key. Only the router's own probes use it.
+# The key that vLLM was given with --api-key. It is sent in place of a tenant's checked key, and with probes.
+podApiKey:
+  secretName: ""
+  secretKey: api-key
+# A key for the router's own probes alone.
 probeApiKey:
   secretName: ""
   secretKey: api-key

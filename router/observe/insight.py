@@ -26,6 +26,7 @@ from scorer.prompt.formats import Api
 from scorer.tickets import Ticket
 
 WINDOW_MINUTES: Final = 15
+_MARK_SECONDS: Final = 60
 # Requests are counted in batches, so that the code runs from the processor's cache.
 _BATCH: Final = 64
 
@@ -83,7 +84,7 @@ class Insight(Collector):
 
     async def keep_marks(self) -> None:
         """Note the counts once a minute, and a new engine's as soon as it has been scraped."""
-        due_at = monotonic() + 60
+        due_at = monotonic() + _MARK_SECONDS
         while True:
             await asyncio.sleep(min(1.0, self.core.config.probe_interval) / 2)
             self._count()
@@ -96,7 +97,7 @@ class Insight(Collector):
             # A pod that has left the pool has no engines.
             self.reports_cached = {pod: does for pod, does in self.reports_cached.items() if pod.engines}
             if monotonic() >= due_at:
-                due_at = monotonic() + 60
+                due_at = monotonic() + _MARK_SECONDS
                 self.attainment.mark()
                 for engine, marks in self._marks.items():
                     marks.append(_mark(engine))

@@ -228,6 +228,23 @@ tests:
               summary: The router is refusing requests with 429.
               description: The waiting line, or the memory for request bodies, is full. The heaviest tenant is refused first. Limit its rate, or add vLLM pods.
 
+  - name: ConfigRefused
+    interval: 1m
+    input_series:
+      - series: prefix_router_config_valid{job="r",instance="stuck"}
+        values: 1 0x9
+      - series: prefix_router_config_valid{job="r",instance="mended"}
+        values: 1 0 0 1x7
+    alert_rule_test:
+      - {alertname: PrefixRouterConfigRefused, eval_time: 2m, exp_alerts: []}
+      - alertname: PrefixRouterConfigRefused
+        eval_time: 4m
+        exp_alerts:
+          - exp_labels: {severity: critical, job: r, instance: stuck}
+            exp_annotations:
+              summary: stuck has refused its file of classes and tenants.
+              description: An earlier file is still in force, but a router that restarts will not come up. Its log gives the line and the cause.
+
   - name: RedisDown
     interval: 1m
     input_series:

@@ -1,6 +1,6 @@
 """Stands in for a node. Each pod in a namespace becomes a process on a loopback address of its own.
 
-It follows the pod's spec for the command, arguments, environment, Secrets, service account, readiness probe,
+It follows the pod's spec for the command, arguments, environment, volumes, service account, readiness probe,
 preStop hook and grace period. Service names and mount paths are rewritten in place of DNS and mounts.
 """
 
@@ -130,6 +130,7 @@ class Kubelet:
                     await self._start(pod, command, environment)
                 elif (ready := await self._probe(pod)) != pod.ready:
                     await self._report(pod, ready)
+                await self._mount(pod)
                 await asyncio.sleep(0.3)
             if hook := pod.container.get("lifecycle", {}).get("preStop"):
                 await (await asyncio.create_subprocess_exec(*hook["exec"]["command"])).wait()
@@ -209,14 +210,23 @@ class Kubelet:
         return [*command, *map(expand, container["args"])], environment
 
     async def _mount(self, pod):
+        """Called again, it brings the files up to date, each in one step."""
         volumes = {volume["name"]: volume for volume in pod.manifest["spec"].get("volumes", ())}
         rewrites = {}
         for mount in pod.container.get("volumeMounts", ()):
-            (folder := pod.folder / mount["name"]).mkdir()
+            (folder := pod.folder / mount["name"]).mkdir(exist_ok=True)
             rewrites[f"={mount['mountPath']}"] = f"={folder.name}"
-            if secret := volumes[mount["name"]].get("secret"):
-                for name, text in (await self._secret(secret["secretName"])).items():
-                    (folder / name).write_text(text)
+            assert "subPath" not in mount, "such a file is never updated"
+            match volumes[mount["name"]]:
+                case {"secret": {"secretName": name}}:
+                    files = await self._secret(name)
+                case {"configMap": {"name": name}}:
+                    files = (await self._api("GET", f"configmaps/{name}"))["data"]
+                case _:
+                    files = {}
+            for name, text in files.items():
+                (folder / "..new").write_text(text)
+                (folder / "..new").replace(folder / name)
         return rewrites
 
     async def _mount_service_account(self, pod):

@@ -9,7 +9,10 @@ import pytest
 import yaml
 
 from router.config import Config
+from router.tenants.schema import read_roster
 from scorer.cache.ledger import TOKENS_PER_COPY
+from scorer.errors import UserError
+from scorer.objectives import Objective
 from tests.cluster.control_plane import CHART, ROOT, TOOLS, run
 
 VLLM = {"selector": {"app": "vllm"}}
@@ -17,7 +20,22 @@ PICKER = {"enabled": True, "createPool": True}
 ROUTE = {"enabled": True, "parentRefs": [{"name": "gateway", "namespace": "infra"}]}
 SIDECAR = {"name": "sidecar", "image": "quay.io/team/sidecar:1"}
 HAS_TIER = {"matchExpressions": [{"key": "tier", "operator": "Exists"}]}
+DIGEST = "sha256:" + "ab" * 32
+CONFIG = {
+    "classes": {
+        "interactive": {"priority": 10, "objective": {"ttft": 2, "token": 0.05}, "refuse_after": 30},
+        "batch": {"background": True},
+    },
+    "tenants": {
+        "shop": {"keys": [DIGEST], "class": "interactive", "weight": 2, "tokens_per_minute": 20_000_000},
+        "no": {"keys": [], "may_ask_for": "batch"},
+    },
+    "others": {"class": "batch"},
+}
+SALTED = {"tenants": {"shop": {"cache_salt": "hunter2"}}}
 PROXY = {
+    "config": CONFIG,
+    "tenantHeader": "X-Tenant",
     "selector": {"matchLabels": {"app": "vllm"}} | HAS_TIER,
     "pathPrefix": "/llm/",
     "service": {"port": 443},
@@ -47,6 +65,8 @@ EVERYTHING = VLLM | {
     "podTls": {"caSecret": "vllm-tls"},
     "capture": {"enabled": True},
     "probeApiKey": {"secretName": "vllm"},
+    "podApiKey": {"secretName": "vllm"},
+    "config": SALTED,
     "tracing": {"endpoint": "http://collector:4318"},
     "serviceMonitor": {"enabled": True, "labels": {"release": "stack"}},
     "alerts": {"enabled": True},
@@ -138,6 +158,11 @@ async def test_the_api_server_accepts_it_with_no_warning(namespace, values):
         (VLLM | {"extraContainers": [{"name": "a"}]}, "image"),
         (VLLM | {"global": {"imageRegistry": "https://mirror.example"}}, "imageRegistry"),
         (VLLM | {"picker": PICKER | {"tls": False, "destinationRule": {"enabled": True}}}, "picker.tls"),
+        (VLLM | {"maxWait": -1}, "maxWait"),
+        (VLLM | {"maxWait": True}, "maxWait"),
+        (VLLM | {"slo": {"ttft": "5s"}}, "ttft"),
+        (VLLM | {"tenantHeader": "X-Tenant: a"}, "tenantHeader"),
+        (VLLM | {"config": CONFIG, "configSecret": {"secretName": "mine"}}, "not both"),
         # Each of these would have no effect.
         (VLLM | {"picker": {"destinationRule": {"enabled": True}}}, "picker.enabled"),
         (VLLM | {"picker": PICKER, "ingress": {"enabled": True}}, "ingress"),
@@ -155,6 +180,83 @@ async def test_the_api_server_accepts_it_with_no_warning(namespace, values):
 def test_a_mistake_is_refused_by_name(values, cause):
     done = template(values, check=False)
     assert done.returncode and cause in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("config", "cause"),
+    [
+        ({"tenant": {}}, "'tenant'"),
+        ({"classes": {"a b": {}}}, "a b"),
+        ({"classes": {"a": {"priority": 0.5}}}, "priority"),
+        ({"classes": {"a": {"background": True, "objective": {"ttft": 1}}}}, "classes.a.objective"),
+        ({"classes": {f"c{number}": {} for number in range(64)}}, "64 classes"),
+        ({"tenants": {"others": {}}}, "tenants.others"),
+        ({"tenants": {"a": {"weight": "0.0"}}}, "weight"),
+        ({"tenants": {"a": {"class": "gold"}}}, 'tenants.a names "gold"'),
+        ({"others": {"may_ask_for": ["default", "gold"]}}, 'others names "gold"'),
+        ({"tenants": {"a": {"keys": ["hunter2"]}}}, "tenants.a.keys takes digests"),
+        ({"tenants": {"a": {"cache_salt": "hunter2/"}}}, "tenants.a.cache_salt"),
+        ({"tenants": {"a": {"keys": [DIGEST]}, "b": {"keys": DIGEST}}}, "tenants.a has too"),
+        ({"tenants": {"a": {"keys": [DIGEST]}, "b": {"weight": 2}}}, "tenants.b has no keys"),
+    ],
+)
+def test_a_config_that_the_router_would_refuse_is_not_installed(config, cause):
+    with pytest.raises(UserError):
+        read_roster(yaml.safe_dump(config).encode(), Objective())
+    done = template(VLLM | {"config": config}, check=False)
+    assert done.returncode and cause in done.stderr and "hunter2" not in done.stderr
+
+
+def test_the_router_reads_the_config_as_it_was_given():
+    rendered = render(VLLM | {"config": CONFIG})["ConfigMap", "prefix-router-config"]["data"]["config.yaml"]
+    given = yaml.safe_dump(CONFIG)
+    assert read_roster(rendered.encode(), Objective()) == read_roster(given.encode(), Objective())
+
+
+def test_salts_and_the_pods_key_are_only_in_secrets():
+    objects = render(EVERYTHING)
+    file = objects.pop(("Secret", "prefix-router-config"))["data"]["config.yaml"]
+    assert yaml.safe_load(base64.b64decode(file)) == SALTED and "hunter2" not in str(objects)
+    assert {"name": "config", "secret": {"secretName": "prefix-router-config"}} in pod_of(objects)["spec"][
+        "volumes"
+    ]
+    key = {"secretKeyRef": {"name": "vllm", "key": "api-key"}}
+    assert {"name": "PREFIX_ROUTER_POD_API_KEY", "valueFrom": key} in router_of(objects)["env"]
+
+    own = render(VLLM | {"configSecret": {"secretName": "mine", "secretKey": "tenants"}})
+    secret = {"secretName": "mine", "items": [{"key": "tenants", "path": "config.yaml"}]}
+    assert {"name": "config", "secret": secret} in pod_of(own)["spec"]["volumes"]
+    assert "--config=/config/config.yaml" in router_of(own)["args"]
+
+
+def test_the_objective_defaults_to_the_routers_own_and_can_be_set():
+    def objective(*options):
+        given = dict(argument.partition("=")[::2] for argument in router_of(render(VLLM, *options))["args"])
+        return Objective(*(float(given[f"--slo-{name}"]) for name in ("ttft", "ttft-per-1k", "token")))
+
+    assert objective() == Objective()
+    assert objective("--set=slo.ttft=2,slo.ttftPer1k=0,slo.token=0.02") == Objective(2, 0, 0.02)
+
+
+@pytest.mark.parametrize(
+    ("given", "flag", "allowed"),
+    [
+        ({}, "off", 3600),
+        ({"maxWait": False}, "off", 3600),
+        ({"maxWait": 45}, "45", 45),
+        ({"maxWait": 0}, "0", 0),
+    ],
+)
+def test_the_ingress_allows_for_the_longest_wait(given, flag, allowed):
+    objects = render(VLLM | given | {"podWait": 7, "ingress": {"enabled": True}})
+    assert f"--max-wait={flag}" in router_of(objects)["args"]
+    timeout = objects["Ingress", "prefix-router"]["metadata"]["annotations"]["nginx.org/proxy-read-timeout"]
+    assert timeout == f"{7 + allowed + Config().reply_timeout:g}s"
+
+
+def test_an_upgrade_that_reuses_values_from_before_there_were_tenants_renders():
+    absent = dict.fromkeys(("slo", "config", "configSecret", "tenantHeader", "podApiKey"))
+    assert "--max-wait=45" in router_of(render(VLLM | absent | {"maxWait": 45}))["args"]
 
 
 def test_numbers_are_rendered_in_full():

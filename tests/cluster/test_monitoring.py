@@ -20,6 +20,7 @@ EVERY_PART = {
     "replicas": 2,
     "picker": {"enabled": True, "createPool": True, "tlsSecret": "picker-tls"},
     "capture": {"enabled": True},
+    "config": {"classes": {"batch": {"background": True}}},
     "serviceMonitor": {"enabled": True},
     "alerts": {"enabled": True},
     "dashboard": {"enabled": True},

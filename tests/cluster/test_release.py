@@ -4,6 +4,7 @@ import asyncio
 import signal
 import ssl
 import time
+from hashlib import sha256
 
 from tests.cluster.control_plane import run
 from tests.cluster.release import PATIENCE, SIMULATOR, installed
@@ -83,6 +84,29 @@ async def test_upgrading_two_replicas_keeps_the_ledgers(namespace, image, tmp_pa
         assert await release.remembered(planted) == planted.keys()
         assert release.kubelet.serving("redis") == redis
         assert [(pod.restarts, pod.process.returncode) for pod in old] == [(0, 0), (0, 0)]
+
+
+async def test_a_changed_config_is_taken_up_with_no_restart(namespace, image, tmp_path):
+    def config(*keys):
+        digests = ["sha256:" + sha256(key.encode()).hexdigest() for key in keys]
+        return {"classes": {"gold": {"priority": 1}}, "tenants": {"shop": {"keys": digests, "class": "gold"}}}
+
+    async def status_with(key):
+        body, headers = {"model": "m", "prompt": "hello", "max_tokens": 1}, {"Authorization": f"Bearer {key}"}
+        async with release.http.post(
+            router.url("http") + "/v1/completions", json=body, headers=headers
+        ) as reply:
+            return reply.status
+
+    async with installed(namespace, image, tmp_path, config=config("old")) as release:
+        [router], before = release.routers, await namespace.get("deployment/prefix-router")
+        assert (await status_with("old"), await status_with("new")) == (200, 401)
+        await release.upgrade(config=config("new"))
+        await release.wait_for("config_reloads_total", lambda reloads: reloads == 1)
+        assert (await status_with("old"), await status_with("new")) == (401, 200)
+        assert (await namespace.get("deployment/prefix-router"))["spec"] == before["spec"]
+        assert release.routers == [router] and not router.restarts
+        assert 'class="gold",result="met",tenant="shop"' in await release.page(router)
 
 
 async def test_clients_are_served_over_tls_under_the_prefix(namespace, image, tmp_path):

@@ -108,6 +108,14 @@ groups:
           summary: The router is refusing requests with 429.
           description: The waiting line, or the memory for request bodies, is full. The heaviest tenant is refused first. Limit its rate, or add vLLM pods.
 
+      - alert: PrefixRouterConfigRefused
+        expr: prefix_router_config_valid{job!=""} == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} has refused its file of classes and tenants."
+          description: An earlier file is still in force, but a router that restarts will not come up. Its log gives the line and the cause.
+
       - alert: PrefixRouterRedisDown
         expr: prefix_router_redis_up{job!=""} == 0
         for: 5m

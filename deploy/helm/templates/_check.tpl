@@ -2,6 +2,7 @@
 {{- define "router.check" -}}
 {{- include "router.checkPods" . -}}
 {{- include "router.checkFront" . -}}
+{{- include "router.checkConfig" . -}}
 {{- include "router.checkOverrides" . -}}
 {{- with .Values -}}
 {{- if and .redis.url .redis.secretName -}}
@@ -67,6 +68,51 @@
 {{- fail "with picker.enabled, pathPrefix needs httpRoute.enabled, since it is the gateway that strips it" -}}
 {{- else if and .httpRoute.enabled (or (not (include "router.pool" $)) (ne (include "router.podNamespaces" $) $.Release.Namespace)) -}}
 {{- fail "with picker.enabled, httpRoute needs inferencePool or picker.createPool, in the release's namespace" -}}
+{{- end -}}
+{{- end -}}
+{{- end }}
+
+{{/* A running router would keep its last good file, so a mistake would show only when one failed to start. */}}
+{{- define "router.checkConfig" -}}
+{{- $config := .Values.config | default dict -}}
+{{- $classes := merge (dict) ($config.classes | default dict) (dict "default" dict) -}}
+{{- $tenants := $config.tenants | default dict -}}
+{{- if and $config (.Values.configSecret).secretName -}}
+{{- fail "set config or configSecret.secretName, not both" -}}
+{{- else if gt (len $classes) 64 -}}
+{{- fail "config.classes is past the limit of 64 classes, default included" -}}
+{{- else if hasKey $tenants "others" -}}
+{{- fail "config.tenants.others has the name that stands for clients who are no tenant: use config.others" -}}
+{{- end -}}
+{{- range $name, $class := $classes -}}
+{{- if and $class.background (hasKey $class "objective") -}}
+{{- fail (printf "config.classes.%s.objective cannot go with background, which has no objective" $name) -}}
+{{- end -}}
+{{- end -}}
+{{- $accounts := dict "others" ($config.others | default dict) -}}
+{{- $keyed := false -}}
+{{- range $name, $tenant := $tenants -}}
+{{- $_ := set $accounts (print "tenants." $name) $tenant -}}
+{{- $keyed = or $keyed (hasKey $tenant "keys") -}}
+{{- end -}}
+{{- $holders := dict -}}
+{{- range $path, $account := $accounts -}}
+{{- range concat (toStrings $account.class) (toStrings $account.may_ask_for) -}}
+{{- if not (hasKey $classes .) }}{{ fail (printf "config.%s names %q, which is not in config.classes" $path .) }}{{ end -}}
+{{- end -}}
+{{- /* Not in the schema, whose errors quote the value: it may be a secret. */ -}}
+{{- range toStrings $account.keys -}}
+{{- if not (regexMatch "^(?i)sha256:[0-9a-f]{64}$" .) -}}
+{{- fail (printf "config.%s.keys takes digests, as sha256: and 64 hex digits; `prefix-router key` makes one" $path) -}}
+{{- else if ne (dig (lower .) $path $holders) $path -}}
+{{- fail (printf "config.%s has a key that %s has too" $path (get $holders (lower .))) -}}
+{{- end -}}
+{{- $_ := set $holders (lower .) $path -}}
+{{- end -}}
+{{- if not (regexMatch "^[\\w.:+=-]{1,96}$" (dig "cache_salt" "none" $account)) -}}
+{{- fail (printf "config.%s.cache_salt must be 1 to 96 letters, digits and _.:+=-" $path) -}}
+{{- else if and (dig "require_keys" $keyed $config) (ne $path "others") (not (hasKey $account "keys")) -}}
+{{- fail (printf "config.%s has no keys, so it would be refused: give it keys, or set config.require_keys=false" $path) -}}
 {{- end -}}
 {{- end -}}
 {{- end }}

@@ -37,7 +37,18 @@
 - --allow-transfer-params
 {{- end }}
 - --ledger-tokens={{ include "router.text" $values.ledgerTokens }}
-- --max-wait={{ include "router.text" $values.maxWait }}
+- --max-wait={{ include "router.maxWait" . | default "off" }}
+{{- range $name, $flag := dict "ttft" "ttft" "ttftPer1k" "ttft-per-1k" "token" "token" }}
+{{- if hasKey ($values.slo | default dict) $name }}
+- --slo-{{ $flag }}={{ include "router.text" (get $values.slo $name) }}
+{{- end }}
+{{- end }}
+{{- if or $values.config ($values.configSecret).secretName }}
+- --config=/config/config.yaml
+{{- end }}
+{{- with $values.tenantHeader }}
+- --tenant-header={{ . }}
+{{- end }}
 - --max-body-mib={{ int64 $values.maxBodyMiB }}
 - --max-buffered-mib={{ int64 $values.maxBufferedMiB }}
 - --max-connections={{ int64 $values.maxConnections }}

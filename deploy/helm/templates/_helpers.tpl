@@ -110,6 +110,16 @@ labels:
 {{- .Values.pathPrefix | trimSuffix "/" -}}
 {{- end }}
 
+{{/* In seconds, or nothing if it is off. */}}
+{{- define "router.maxWait" -}}
+{{- if not (has (kindOf .Values.maxWait) (list "string" "bool" "invalid")) }}{{ include "router.text" .Values.maxWait }}{{ end -}}
+{{- end }}
+
+{{/* Not empty if `config` holds a salt. Keys are there only as digests. */}}
+{{- define "router.configIsSecret" -}}
+{{- range (.Values.config).tenants }}{{ if .cache_salt }}yes{{ end }}{{ end -}}
+{{- end }}
+
 {{/* Not empty if the chart runs its own Valkey. */}}
 {{- define "router.bundlesRedis" -}}
 {{- with .Values.redis -}}

@@ -67,12 +67,14 @@ spec:
               valueFrom:
                 fieldRef:
                   fieldPath: metadata.name
-            {{- if $values.probeApiKey.secretName }}
-            - name: PREFIX_ROUTER_PROBE_API_KEY
+            {{- range $use, $key := dict "POD" $values.podApiKey "PROBE" $values.probeApiKey }}
+            {{- if ($key).secretName }}
+            - name: PREFIX_ROUTER_{{ $use }}_API_KEY
               valueFrom:
                 secretKeyRef:
-                  name: {{ $values.probeApiKey.secretName | quote }}
-                  key: {{ $values.probeApiKey.secretKey | quote }}
+                  name: {{ $key.secretName | quote }}
+                  key: {{ $key.secretKey | default "api-key" | quote }}
+            {{- end }}
             {{- end }}
             {{- if include "router.bundlesRedis" . }}
             {{- include "router.redisPassword" . | nindent 12 }}
@@ -128,6 +130,10 @@ spec:
           {{- include "router.containerSecurity" . | nindent 10 }}
           volumeMounts:
             - {name: tmp, mountPath: /tmp}
+            {{- if or $values.config ($values.configSecret).secretName }}
+            # The whole folder: a file mounted by subPath is never updated.
+            - {name: config, mountPath: /config, readOnly: true}
+            {{- end }}
             {{- if $values.tls.secretName }}
             - {name: client-tls, mountPath: /client-tls, readOnly: true}
             {{- end }}
@@ -149,6 +155,18 @@ spec:
       volumes:
         - name: tmp
           emptyDir: {sizeLimit: 64Mi}
+        {{- if ($values.configSecret).secretName }}
+        - name: config
+          secret:
+            secretName: {{ quote $values.configSecret.secretName }}
+            items: [{key: {{ $values.configSecret.secretKey | default "config.yaml" | quote }}, path: config.yaml}]
+        {{- else if include "router.configIsSecret" . }}
+        - name: config
+          secret: {secretName: {{ $name }}-config}
+        {{- else if $values.config }}
+        - name: config
+          configMap: {name: {{ $name }}-config}
+        {{- end }}
         {{- with $values.tls.secretName }}
         - name: client-tls
           secret: {secretName: {{ quote . }}}

@@ -1,8 +1,9 @@
 {{- if .Values.ingress.enabled }}
 {{- $ingress := .Values.ingress }}
 {{- $name := include "router.name" . }}
-{{- /* A whole reply may be silent for the router's waits and its --reply-timeout. */}}
-{{- $seconds := addf .Values.podWait .Values.maxWait 3600 | ceil | int64 }}
+{{- /* A whole reply may be silent for the router's waits and its --reply-timeout. With maxWait off, nothing but
+the client bounds the wait for room: an hour is six times the timeout of OpenAI's and Anthropic's SDKs. */}}
+{{- $seconds := addf .Values.podWait (include "router.maxWait" . | default 3600) 3600 | ceil | int64 }}
 {{- /* One more than the router's limit, so that it is the router's JSON error that a client sees. */}}
 {{- $size := printf "%dm" (add1 .Values.maxBodyMiB) }}
 {{- /* For ingress-nginx and for F5's controller, whose defaults are 1 MiB and 60 s. */}}

@@ -13,11 +13,11 @@ from router.observe.metrics.verdicts import Verdict, judge, objective_of
 from router.request.core import Core
 from router.request.exchange import Exchange, RequestEnded, State
 from router.series import family
+from router.tenants.roster import OTHERS
 from scorer.classes import DEFAULT_CLASS
 
 # Each makes ten series, and the event loop renders them all at every scrape.
 MOST_GROUPS: Final = 256
-OTHERS: Final = "others"
 OVERFLOW: Final = "_more"
 """Stands for the tenants past that limit. No configured name starts with a symbol."""
 
@@ -55,6 +55,13 @@ class Attainment(Collector):
         core.registry.register(self)
 
     def mark(self) -> None:
+        """Also forgets the classes and tenants that have left the configuration, to make room for new ones."""
+        roster = self._core.directory.roster
+        for group in list(self._totals):
+            known = group.tenant in roster.tenants or group.tenant in (OTHERS, OVERFLOW)
+            if not known or group.service_class not in roster.classes:
+                for counts in (self._totals, *self._marks):
+                    counts.pop(group, None)
         self._marks.append({group: counts + Counts() for group, counts in self._totals.items()})
 
     def recent(self) -> dict[Group, Counts]:
@@ -65,7 +72,7 @@ class Attainment(Collector):
 
     def waiting(self) -> dict[str, Waiting]:
         """By class, whether for room or for a pod."""
-        classes = defaultdict(Waiting, {group.service_class: Waiting() for group in self._totals})
+        classes = defaultdict(Waiting, {name: Waiting() for name in self._core.directory.roster.classes})
         now = monotonic()
         for exchange in self._open:
             if exchange.state is State.WAITING:

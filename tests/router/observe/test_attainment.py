@@ -16,6 +16,7 @@ from tests.harness import (
     http_request,
     open_stream,
     rig,
+    until,
     words,
     writing,
 )
@@ -144,3 +145,69 @@ async def test_the_picker_judges_the_replies_that_it_sees():
             await call.send(response_body={"body": TOKEN + DONE, "end_of_stream": True})
             await call.stream.read()
         assert await verdicts(router, ended=2) == {"met": 1, "not_served": 1}
+
+
+CONFIG = """
+classes:
+  strict: {objective: {ttft: 0, ttft_per_1k: 0, token: 0}}
+  batch: {background: true}
+tenants:
+  shop: {class: strict}
+  lab: {class: batch}
+  small: {requests_per_minute: 1}
+"""
+
+
+@pytest.fixture
+def configured(tmp_path):
+    (file := tmp_path / "config.yaml").write_text(CONFIG)
+    return {"config_file": file, "tenant_header": "X-Tenant", "scheduler": LOOSE}
+
+
+async def send_as(router, *tenants):
+    for tenant in tenants:
+        headers = {"X-Tenant": tenant, "Authorization": "Bearer hush"}
+        await (
+            await router.http.post(router.url + COMPLETIONS, json=json.loads(STREAM), headers=headers)
+        ).read()
+    await router.settled()
+
+
+async def attained(router):
+    rows = (await router.admin("/status.json"))["tenants"]
+    return {(row["class"], row["tenant"]): (row["requests"], row["of_requests"]) for row in rows}
+
+
+async def test_each_class_has_its_own_objective_and_only_configured_names_are_shown(configured):
+    async with rig(1, **configured) as router:
+        await send_as(router, "shop", "lab", "small", "small", "hush", "hush2")
+        assert await router.metric("requests_total", outcome="rate_limited") == 1
+        assert await attained(router) == {
+            ("strict", "shop"): (1, 0),
+            ("default", "small"): (1, 1),
+            ("default", "others"): (2, 1),
+        }
+        assert await verdicts(router, ended=6, tenant="shop") == {"first_token": 1}
+        newest_first = (await router.admin("/decisions"))["decisions"]
+        assert (newest_first[-1]["class"], newest_first[-1]["tenant"]) == ("strict", "shop")
+        for path in ("/metrics", "/status.json"):
+            assert "hush" not in await (await router.http.get(router.admin_url + path)).text()
+
+
+async def test_tenants_past_the_limit_are_counted_together(configured, monkeypatch):
+    monkeypatch.setattr("router.observe.metrics.attainment.MOST_GROUPS", 2)
+    async with rig(1, **configured) as router:
+        await send_as(router, "shop", "small", "shop")
+        assert await attained(router) == {("strict", "shop"): (2, 0), ("default", "_more"): (1, 1)}
+
+
+async def test_the_status_forgets_old_requests_and_the_metrics_forget_removed_tenants(
+    configured, monkeypatch
+):
+    monkeypatch.setattr("router.observe.insight._MARK_SECONDS", 0)
+    async with rig(1, **configured) as router:
+        await send_as(router, "shop", "anyone")
+        await until(lambda: attained(router), lambda rows: not rows)
+        assert await router.metric("objective_requests_total") == 2
+        configured["config_file"].write_text("{}")
+        await router.shows("objective_requests_total", 1)

@@ -25,7 +25,8 @@ async def exported(tmp_path):
     nowhere = f"127.0.0.1:{free_port()}"
     kubeconfig = write_kubeconfig(tmp_path / "config", {"server": f"http://{nowhere}"}, {"token": "t"})
     parts = {"redis": f"redis://{nowhere}", "ext_proc_port": 0, "capture": tmp_path / "capture"}
-    async with rig(0, selector="app=vllm", kubeconfig=kubeconfig, **parts) as router:
+    (config := tmp_path / "tenants.yaml").write_text("{}")
+    async with rig(0, config_file=config, selector="app=vllm", kubeconfig=kubeconfig, **parts) as router:
         page = await (await router.http.get(router.admin_url + "/metrics")).text()
     return names_in("\n".join(re.findall("# TYPE .*", page)))
 
