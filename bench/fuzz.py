@@ -19,8 +19,10 @@ import atheris
 with atheris.instrument_imports(include=["scorer", "router", "sim"]):
     from router.engines.vllm.metrics import MOST_RANKS, read_page
     from router.engines.vllm.replies import VllmReply
+    from router.tenants.schema import read_roster
     from scorer.errors import UserError
     from scorer.events import Outcome, Request
+    from scorer.objectives import Objective
     from scorer.prompt.formats import Api, read_prompt
     from scorer.scheduler import Scheduler
     from scorer.settings import Settings
@@ -60,6 +62,9 @@ TRACES = [
     [SAMPLES["sharegpt"]],
 ]
 TABLE = b"Timestamp,Session ID,Request tokens,Response tokens\n5,a,472,18\n2026-03-02 09:15:00,,1087,2\n"
+CONFIG = (
+    (Path(__file__).parents[1] / "docs" / "tenants.md").read_bytes().split(b"```yaml")[1].split(b"```")[0]
+)
 ODD_VALUES = [
     None,
     True,
@@ -106,6 +111,13 @@ def prompt(data):
         if read.chain:
             assert read.chain.size == len(read.text)
             serve_one(read.chain, read.max_tokens)
+
+
+def config(data):
+    try:
+        read_roster(data, Objective())
+    except UserError as error:
+        assert len(str(error).splitlines()) == 1
 
 
 def usage(data):
@@ -176,6 +188,7 @@ TARGETS = {
     "prompt": (prompt, [_lines([body]) for body in BODIES], {"custom_mutator": mutate_json}),
     "usage": (usage, [path.read_bytes()[-2000:] for path in RECORDINGS.glob("*/*")], {}),
     "metrics": (metrics, _pages(), {}),
+    "config": (config, [CONFIG, b"tenants: {a: &a {weight: 2}, b: {<<: [*a]}}"], {}),
     "traces": (traces, [*map(_lines, TRACES), TABLE], {"custom_mutator": mutate_json}),
 }
 

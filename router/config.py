@@ -29,12 +29,16 @@ class Config:
     allowed_routes: tuple[tuple[str, str], ...] = ()
     allow_transfer_params: bool = False
     scheduler: Settings = field(default_factory=Settings)
+    config_file: Path | None = None
+    tenant_header: str | None = None
+    pod_api_key: str | None = field(default=None, repr=False)
     probe_api_key: str | None = field(default=None, repr=False)
     probe_interval: float = 1.0
     connect_timeout: float = 3.0
     client_timeout: float = 75.0
     idle_timeout: float = 300.0
     reply_timeout: float = 3600.0
+    keep_alive_interval: float = 0.0
     drain_delay: float = 5.0
     shutdown_timeout: float = 600.0
     max_body_bytes: int = 64 * MIB

@@ -5,6 +5,9 @@ import math
 from time import monotonic
 
 from router.events import Event, Events
+from router.http.memory import Body
+from router.refusals import Refusal
+from scorer.classes import Tenant
 from scorer.engine import Engine
 from scorer.events import Outcome, Scrape, Usage
 from scorer.scheduler import Scheduler
@@ -28,7 +31,7 @@ class TicketFinished(Event, frozen=True):
 class Dispatcher:
     def __init__(self, scheduler: Scheduler, events: Events) -> None:
         self.scheduler, self._publish = scheduler, events.publish
-        self._waiters: dict[Ticket, asyncio.Future[None]] = {}
+        self._waiters: dict[Ticket, tuple[asyncio.Future[Refusal | None], Body]] = {}
         self._timer: asyncio.TimerHandle | None = None
         self._timer_at = math.inf
 
@@ -44,14 +47,29 @@ class Dispatcher:
         self.scheduler.adopt(ticket, engine, monotonic())
         self._publish(TicketPlaced(ticket))
 
-    async def wait(self, ticket: Ticket) -> None:
+    async def wait(self, ticket: Ticket, body: Body) -> None:
         """The ticket then has its engine, unless it was dropped or none is left that could serve it."""
-        waiter = self._waiters[ticket] = asyncio.get_running_loop().create_future()
+        waiter: asyncio.Future[Refusal | None] = asyncio.get_running_loop().create_future()
+        self._waiters[ticket] = waiter, body
         try:
             self.wake()
-            await waiter
+            if refusal := await waiter:
+                raise refusal
         finally:
             del self._waiters[ticket]
+
+    def displace(self, tenant: Tenant, refusal: Refusal) -> Body | None:
+        """Refuse a request that waits for a heavier tenant, if one does."""
+        if not (ticket := self.scheduler.displace(tenant)):
+            return None
+        self._end_wait(ticket, refusal)
+        self.wake()
+        return self._waiters[ticket][1]
+
+    def turn_away(self, refusal: Refusal) -> None:
+        """Refuse all that wait."""
+        for ticket in self._waiters:
+            self._end_wait(ticket, refusal)
 
     def first_token(self, ticket: Ticket) -> None:
         self.scheduler.first_token(ticket, monotonic())
@@ -76,15 +94,17 @@ class Dispatcher:
         for ticket in self.scheduler.due(now):
             if ticket.engine:
                 self._publish(TicketPlaced(ticket))
-            waiter = self._waiters.get(ticket)
-            if waiter and not waiter.done():
-                waiter.set_result(None)
+            self._end_wait(ticket)
         if self.scheduler.wake_at < self._timer_at:
             if self._timer:
                 self._timer.cancel()
             self._timer_at = self.scheduler.wake_at
             # The loop's timers have a millisecond's resolution, and must not fire early.
             self._timer = asyncio.get_running_loop().call_later(self._timer_at - now + 1e-3, self._ring)
+
+    def _end_wait(self, ticket: Ticket, refusal: Refusal | None = None) -> None:
+        if ticket in self._waiters and not (waiter := self._waiters[ticket][0]).done():
+            waiter.set_result(refusal)
 
     def _ring(self) -> None:
         self._timer, self._timer_at = None, math.inf

@@ -22,13 +22,16 @@ from router.observe.metrics import Metrics
 from router.observe.request_log import log_request
 from router.pool.pod import Endpoint
 from router.process import calm_collector, keep_freed_memory, raise_file_limit, return_freed_memory
+from router.refusals import Outcome, Refusal
 from router.request.core import Closing, Core, Phase
 from router.request.errors import error_body
 from router.request.exchange import RequestEnded
 from router.request.proxy import Proxy
+from router.series import Series
 from scorer.errors import UserError
 
 _SWEEP_SECONDS: Final = 0.5
+_DRAIN_POLL_SECONDS: Final = 0.05
 _EXPORTER_VARIABLES: Final = ("OTEL_EXPORTER_OTLP_ENDPOINT", "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT")
 _BACKLOG: Final = 4096
 _BURST_BYTES: Final = 64 * MIB
@@ -58,7 +61,11 @@ class Service:
         while (self.core.open_requests or self._clients.open) and monotonic() < deadline:
             for client in self._clients.open:
                 client.close_if_idle()
-            await asyncio.sleep(0.05)
+            await asyncio.sleep(_DRAIN_POLL_SECONDS)
+        if self.core.scheduler.waiting:
+            message = "The router shut down before a pod had room (--shutdown-timeout)."
+            self.core.dispatcher.turn_away(Refusal(503, Outcome.NO_POD, message))
+            await asyncio.sleep(_DRAIN_POLL_SECONDS)
 
     async def _start(self) -> None:
         config, core = self.config, self.core
@@ -66,6 +73,9 @@ class Service:
         if config.log_requests:
             core.events.subscribe(RequestEnded, log_request)
         metrics = Metrics(core)
+        if config.config_file:
+            core.registry.register(Series(core.directory.series))
+            self._stack.callback(asyncio.create_task(core.directory.follow(config.config_file)).cancel)
         certificate = Certificate(config.tls_cert_dir, "--tls-cert-dir") if config.tls_cert_dir else None
         admin = web.AppRunner(admin_app(core, metrics), access_log=None, shutdown_timeout=0.1)
         await admin.setup()

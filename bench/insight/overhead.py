@@ -36,7 +36,7 @@ async def _run(pods, size, traced):
     if traced:
         tracemalloc.start()
     for _ in range(_REQUESTS):
-        exchange = Exchange(core, Headers([]), Body(core.memory, 0, 0))
+        exchange = Exchange(core, Body(core.memory, Headers([]), 0, 0))
         body = b'{"prompt":"%b%b"}' % (random.choice(shared), random.randbytes(size // 4).hex().encode())
         await exchange.read(None, "", body)
         await exchange.place()

@@ -9,7 +9,10 @@ import typer
 from scorer.errors import UserError
 
 # Each names a module of this package that holds a function of the same name.
-COMMANDS = ("serve", "demo", "engine", "replay", "tune", "calibrate", "analyze", "explain", "doctor")
+COMMANDS = (
+    *("serve", "check", "key", "demo", "engine", "replay"),
+    *("tune", "calibrate", "analyze", "explain", "doctor"),
+)
 
 
 def main() -> None:

@@ -1,6 +1,7 @@
 """The flags of `serve`. Each has a variable, and takes its default from the setting of the same name."""
 
 import math
+import re
 from dataclasses import asdict, astuple, fields
 from inspect import Parameter, Signature
 from pathlib import Path
@@ -51,6 +52,9 @@ _FLAGS: Final[dict[str, dict[str, tuple[tuple[Any, ...], str]]]] = {
         "slo_ttft": (_WAIT, "The objective: seconds to the first token."),
         "slo_ttft_per_1k": (_WAIT, "Seconds added to that for each 1,000 prompt tokens."),
         "slo_token": (_WAIT, "The objective: mean seconds a later token."),
+        "config": (_PATH, "A YAML file of classes and tenants, which is reloaded when it changes."),
+        "tenant_header": (_TEXT, "A header that names the tenant. Only a proxy of yours may set it."),
+        "pod_api_key": (_TEXT, "The pods' API key, sent in place of a tenant's checked key."),
     },
     "Limits": {
         "max_waiting": (_COUNT, "The most requests that may wait."),
@@ -64,6 +68,7 @@ _FLAGS: Final[dict[str, dict[str, tuple[tuple[Any, ...], str]]]] = {
         "client_timeout": (_TIMEOUT, "Seconds for a client to send its next request."),
         "idle_timeout": (_TIMEOUT, "Seconds that a stream may be silent."),
         "reply_timeout": (_TIMEOUT, "Seconds for a reply that is not streamed."),
+        "keep_alive_interval": (_WAIT, "Seconds between comments to a waiting stream; 0 for none."),
         "drain_delay": (_WAIT, "Seconds of taking new requests after SIGTERM."),
         "shutdown_timeout": (_WAIT, "Seconds for open requests to end after that."),
     },
@@ -120,7 +125,10 @@ def serve(**flags: Any) -> None:
         "endpoints": endpoints,
         "namespace": ",".join(flags["namespace"] or ()) or None,
         "target_ports": tuple(flags["target_port"] or ()),
-        "probe_api_key": flags["probe_api_key"] and flags["probe_api_key"].strip(),
+        "config_file": flags["config"],
+        "tenant_header": _matching(flags, "tenant_header", r"[\w-]+", "a header's name, such as X-Tenant"),
+        "pod_api_key": _matching(flags, "pod_api_key", r"[ -~]+", "one line of ASCII"),
+        "probe_api_key": (flags["probe_api_key"] or flags["pod_api_key"] or "").strip() or None,
         "pod_tls": pod_tls,
         "path_prefix": routes.path_prefix(flags["path_prefix"]),
         "allowed_routes": routes.allowed_routes(flags["allow_route"] or ()),
@@ -135,6 +143,13 @@ def serve(**flags: Any) -> None:
     )
     with logging_to_stderr():
         uvloop.run(service.serve(Config(**{each.name: flags[each.name] for each in fields(Config)})))
+
+
+def _matching(flags: dict[str, Any], name: str, pattern: str, expected: str) -> str | None:
+    text = (flags[name] or "").strip()
+    if text and not re.fullmatch(pattern, text, re.ASCII):
+        raise UserError(f"--{name.replace('_', '-')} takes {expected}")
+    return text or None
 
 
 def _max_wait(text: str) -> float:

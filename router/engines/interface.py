@@ -83,6 +83,9 @@ class EngineKind(Protocol):
     def rank_headers(self, position: int) -> dict[str, str]:
         """What asks for one of a pod's engines, by its position among them."""
 
+    def priority_headers(self, priority: int) -> dict[str, str]:
+        """What overrides a client's priority, on a pod that schedules by it. Higher goes first."""
+
     def watch_reply(self, api: Api, streamed: bool) -> Reply: ...
 
     def says_too_long(self, error: bytes) -> bool:

@@ -23,7 +23,7 @@ from router.request.comments import Comments
 from router.request.core import Core
 from router.request.errors import error_body
 from router.request.exchange import Exchange, State
-from router.request.routes import STEERING_HEADERS, Route
+from router.request.routes import Route
 
 Stream = grpc.aio.ServicerContext[Any, bytes]
 
@@ -56,11 +56,17 @@ class Picker:
             await stream.write(protocol.immediate(core.health_status, {}, b"", "health"))
             return
         length = headers.get(b"content-length")
-        held = Body(core.memory, 2 * first.ByteSize(), int(length[:20]) if length.isdecimal() else 0)
-        exchange = Exchange(core, Headers([each for each in headers.fields if each[0][:1] != b":"]), held)
+        own = Headers([each for each in headers.fields if each[0][:1] != b":"])
+        declared = int(length[:20]) if length.isdecimal() else 0
+        exchange = Exchange(core, Body(core.memory, own, 2 * first.ByteSize(), declared, via_gateway=True))
         try:
             if headers.get(b"origin"):
                 await exchange.learn_cors()
+            exchange.identify(headers.get(b":method"))
+            if not path and (exchange.caller.account.keyed or exchange.caller.account.cache_salt):
+                raise Refusal(
+                    500, Outcome.REJECTED, "Tenants' keys and salts need a gateway that sends the path."
+                )
             # NGINX's gateway sends neither path nor method, so the body has to tell.
             route, path = self._route_behind_prefix(headers.get(b":method"), path) if path else (None, "")
             if not protocol.is_full_duplex(first):
@@ -116,8 +122,8 @@ class Picker:
             if not bodiless and not trailers:
                 added["Content-Length"] = str(len(body))
             names = (name.lower() for name, _ in exchange.headers.fields)
-            steering = [name.decode() for name in names if name.startswith(STEERING_HEADERS)]
-            await stream.write(protocol.destination(pod.name, added, steering))
+            unwanted = [name.decode() for name in names if name.startswith(exchange.withheld)]
+            await stream.write(protocol.destination(pod.name, added, unwanted))
             for start in range(0, 0 if bodiless else len(body) or 1, _PIECE_BYTES):
                 end = start + _PIECE_BYTES
                 last = end >= len(body) and not trailers

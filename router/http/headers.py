@@ -21,6 +21,12 @@ class Headers:
         """The last value under a lower-case name, or an empty string."""
         return self._values[name][1].decode("latin-1").strip(" \t") if name in self._values else ""
 
+    def first(self, name: bytes) -> str:
+        """The first value, which is the one that a pod's server goes by."""
+        if name not in self._values:
+            return ""
+        return self.fields[self._names.index(name)][1].decode("latin-1").strip(" \t")
+
     def all(self, name: bytes) -> list[bytes]:
         """The items of every list under a lower-case name, in lower case."""
         if name not in self._values:

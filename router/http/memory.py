@@ -2,6 +2,7 @@
 
 A holder must leave as much room as it takes, up to a sixteenth of the limit, so large requests cannot
 crowd out small ones. When room runs short, holders that are waiting on their clients give way first.
+Then, for a request's body, so do requests that wait for a heavier tenant.
 """
 
 import io
@@ -10,6 +11,7 @@ from time import monotonic
 from typing import Final
 
 from router.config import MIB
+from router.http.headers import Headers
 from router.refusals import Outcome, Refusal
 
 _MOST_HEADROOM_SHARE: Final = 1 / 16
@@ -27,6 +29,8 @@ class Memory:
         self.held = self.peak = 0
         self.stalled: dict[Hold, tuple[float, Callable[[], None]]] = {}
         """Since when each has waited on its client, and how to make it let go."""
+        self.displace: Callable[[Body], Body | None] = lambda _: None
+        """Refuses a waiting request of a heavier tenant than this body's, and gives that request's body."""
         self._most_headroom = int(limit * _MOST_HEADROOM_SHARE)
 
     def reset_peak(self) -> None:
@@ -49,6 +53,9 @@ class Memory:
                 break
             give_way()
             short -= freed
+        while short > overdraft and isinstance(hold, Body) and (displaced := self.displace(hold)):
+            short -= displaced.size
+            displaced.release()
         return short <= overdraft
 
 
@@ -85,9 +92,17 @@ class Hold:
 class Body(Hold):
     """A request's body as it arrives. Once it is refused, the rest is thrown away."""
 
-    __slots__ = ("_chunks", "_spilled", "length", "refusal")
+    __slots__ = ("_chunks", "_spilled", "declared_length", "headers", "length", "refusal", "via_gateway")
 
-    def __init__(self, memory: Memory, head_bytes: int, declared_length: int) -> None:
+    def __init__(
+        self,
+        memory: Memory,
+        headers: Headers,
+        head_bytes: int,
+        declared_length: int,
+        via_gateway: bool = False,
+    ) -> None:
+        self.headers, self.declared_length, self.via_gateway = headers, declared_length, via_gateway
         self.memory, self.size, self.length = memory, 0, 0
         self.refusal: Refusal | None = None
         self._chunks: list[bytes] | None = []

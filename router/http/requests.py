@@ -98,7 +98,8 @@ class RequestReader:
         if parser.should_upgrade():
             return
         self._body_left = int(headers.get(b"content-length") or 0)
-        body = Body(self._memory, self._head_bytes + _HEAD_COPIES * len(self._target), self._body_left)
+        head_bytes = self._head_bytes + _HEAD_COPIES * len(self._target)
+        body = Body(self._memory, headers, head_bytes, self._body_left)
         self._reading = Request(method, self._target, headers, body, modern, parser.should_keep_alive())
         self.requests.append(self._reading)
         self._start_head()

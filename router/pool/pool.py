@@ -45,7 +45,7 @@ class Pool:
     def __init__(self, config: Config, dispatcher: Dispatcher, memory: Memory) -> None:
         self.pods: dict[URL, Pod] = {}
         self.owners: dict[Engine, Pod] = {}
-        self.lobby = Lobby()
+        self.lobby = Lobby(config.scheduler)
         self._dispatcher, tls = dispatcher, trusting(config.pod_ca_file)
         self._connect = partial(Connections, config=config, tls=tls, memory=memory)
         self.client = PodClient(config, tls)

@@ -9,6 +9,7 @@ from typing import Final
 import msgspec
 from msgspec import Struct
 
+from router.request.stored import Origin
 from scorer.classes import ServiceClass, Tenant
 from scorer.events import Outcome
 from scorer.prompt.chain import Turn
@@ -59,8 +60,8 @@ class Finished(_Compact, frozen=True, tag=2):
 
 
 class Stored(_Compact, frozen=True, tag=3):
-    makers: dict[str, str]
-    """Engines' names, by the digest of a stored response's id."""
+    origins: dict[str, Origin]
+    """By the digest of a stored response's id."""
 
 
 class Hello(_Compact, frozen=True, tag=4):
@@ -95,7 +96,15 @@ class Goodbye(_Compact, frozen=True, tag=8):
     pass
 
 
-Event = Placed | FirstToken | Finished | Stored | Hello | Running | Holds | Checkpoint | Goodbye
+class Spent(_Compact, frozen=True, tag=9):
+    """What counts against a tenant's rate limits."""
+
+    tenant: str
+    requests: int
+    tokens: int
+
+
+Event = Placed | FirstToken | Finished | Stored | Hello | Running | Holds | Checkpoint | Goodbye | Spent
 
 encode: Final = msgspec.msgpack.Encoder().encode
 decode: Final = msgspec.msgpack.Decoder(list[Event]).decode

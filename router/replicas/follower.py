@@ -19,7 +19,7 @@ from redis.exceptions import RedisError
 from router.config import MIB
 from router.logs import log, warn
 from router.replicas.codebook import Codebook
-from router.replicas.events import Checkpoint, Goodbye, Hello, Holds, Stored, decode, encode
+from router.replicas.events import Checkpoint, Goodbye, Hello, Holds, Spent, Stored, decode, encode
 from router.replicas.outbox import Outbox
 from router.replicas.peers import Peers
 from router.replicas.stream import PAGE, START, TIMEOUT_SECONDS, Entry, OutOfStep, Stream
@@ -201,7 +201,9 @@ class Follower:
             elif own:
                 continue
             elif isinstance(event, Stored):
-                self._core.stored_responses.learn(event.makers)
+                self._core.stored_responses.learn(event.origins)
+            elif isinstance(event, Spent):
+                self._core.directory.limits.count(event.tenant, event.requests, event.tokens, now)
             elif isinstance(event, Holds):
                 peers.merge(event, min(now, entry.at))
                 # That took milliseconds, so requests get a turn.
@@ -228,8 +230,8 @@ class Follower:
             for engine in list(self._core.scheduler.engines):
                 self.outbox.add(Holds(engine.name, snapshot.take(engine, monotonic()), routine))
                 await asyncio.sleep(0)
-            makers = iter(list(self._core.stored_responses.makers.items()))
-            while some := dict(islice(makers, _RESPONSES_PER_EVENT)):
+            origins = iter(list(self._core.stored_responses.origins.items()))
+            while some := dict(islice(origins, _RESPONSES_PER_EVENT)):
                 self.outbox.add(Stored(some))
                 await asyncio.sleep(0)
             if mark and mark != written:

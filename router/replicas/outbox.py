@@ -8,8 +8,9 @@ from msgspec.structs import astuple, replace
 from router.dispatch import TicketFinished, TicketPlaced, TicketStarted
 from router.events import Events
 from router.replicas.codebook import Codebook
-from router.replicas.events import Event, Finished, FirstToken, Placed, Running, Stored
+from router.replicas.events import Event, Finished, FirstToken, Placed, Running, Spent, Stored
 from router.request.stored import ResponseStored
+from router.tenants.limits import Charged
 from scorer.classes import DEFAULT_CLASS
 from scorer.tickets import State, Ticket
 
@@ -42,7 +43,8 @@ class Outbox:
         events.subscribe(TicketPlaced, self._placed)
         events.subscribe(TicketStarted, lambda event: self.add(FirstToken(self._open[event.ticket])))
         events.subscribe(TicketFinished, self._finished)
-        events.subscribe(ResponseStored, lambda event: self.add(Stored({event.digest: event.engine})))
+        events.subscribe(ResponseStored, lambda event: self.add(Stored({event.digest: event.origin})))
+        events.subscribe(Charged, lambda event: self.add(Spent(*astuple(event))))
 
     def tell_running(self) -> None:
         """Whoever learns of a request this late must take neither its timing nor its hits as evidence."""

@@ -1,4 +1,4 @@
-"""What is known of a request once its body has arrived. The body itself is never changed."""
+"""What is known of a request once its body has arrived. Only a tenant's salt changes the body."""
 
 import asyncio
 import os
@@ -17,8 +17,9 @@ from router.config import MIB, Config
 from router.http.headers import Headers
 from router.http.memory import too_large
 from router.refusals import Outcome, Refusal
+from router.request.isolation import Isolation
 from router.request.routes import PLAIN, Route
-from scorer.prompt.formats import Api, Prompt, api_of, read_prompt
+from scorer.prompt.formats import Api, Prompt, api_of, read_prompt, urgency_of
 from scorer.scheduler import Scheduler
 
 _PLAIN_ID: Final = re.compile(r"[\w.:-]{1,128}", re.ASCII)
@@ -27,6 +28,7 @@ _HEAVY_BODY: Final = 2 * MIB
 _SECONDS_PER_PASS: Final = 0.005
 _NEGLIGIBLE_SECONDS: Final = 0.0005
 _DIGESTED_END_BYTES: Final = 4096
+_LONGEST_ID: Final = 1024
 _MOST_PARTS: Final = 256
 _GZIP_OR_ZLIB: Final = 32 + zlib.MAX_WBITS
 _FORM_FIELD: Final = re.compile(
@@ -67,13 +69,15 @@ class Reader:
         self._spent_this_pass = 0.0
         self._heavy = asyncio.Lock()
 
-    async def read(self, route: Route | None, path: str, headers: Headers, body: bytes) -> Arrival:
-        """With no route, the body's shape tells the API."""
+    async def read(
+        self, route: Route | None, path: str, headers: Headers, body: bytes, isolation: Isolation | None
+    ) -> tuple[Arrival, bytes]:
+        """Also gives the body for the pod. With no route, the body's shape tells the API."""
         if len(body) > _HEAVY_BODY or headers.get(b"content-encoding"):
             await self._heavy.acquire()
             began = perf_counter()
             try:
-                return self._read(route, path, headers, body)
+                return self._read(route, path, headers, body, isolation)
             finally:
                 # Such bodies get at most half of the loop's time, however little they weigh on the wire.
                 spent = perf_counter() - began
@@ -82,17 +86,24 @@ class Reader:
                 )
         while self._spent_this_pass > _SECONDS_PER_PASS and len(body) > _SMALL_BODY:
             await asyncio.sleep(0)
-        arrival = self._read(route, path, headers, body)
+        arrival, body = self._read(route, path, headers, body, isolation)
         if arrival.reading_seconds > _NEGLIGIBLE_SECONDS:
             self._spent_this_pass += arrival.reading_seconds
             asyncio.get_running_loop().call_soon(setattr, self, "_spent_this_pass", 0.0)
-        return arrival
+        return arrival, body
 
-    def _read(self, route: Route | None, path: str, headers: Headers, body: bytes) -> Arrival:
+    def _read(
+        self, route: Route | None, path: str, headers: Headers, body: bytes, isolation: Isolation | None
+    ) -> tuple[Arrival, bytes]:
         began, coding = perf_counter(), headers.get(b"content-encoding").lower()
         inflated = _inflated(body, self._config.max_body_bytes) if coding else None
         text = inflated or body
         route = route or _route_by_shape(text)
+        continued = None
+        if isolation:
+            salted, continued = isolation.apply(route.api, text)
+            if salted is not text:
+                body = text = salted
         prompt = _form(headers, text) if route.api is Api.OTHER else None
         prompt = prompt or read_prompt(route.api, text)
         if not self._config.allow_transfer_params:
@@ -102,6 +113,12 @@ class Reader:
         if prompt.request_id and not headers.get(b"x-request-id"):
             own_id = prompt.request_id.strip(b'"').decode("latin-1")
             own_id = own_id if _PLAIN_ID.fullmatch(own_id) else ""
+        if continued and not prompt.previous_response_id:
+            prompt = replace(prompt, previous_response_id=continued[:_LONGEST_ID])
+        if (priority := headers.first(b"x-vllm-priority")) and (
+            urgency := urgency_of(priority.encode())
+        ) is not None:
+            prompt = replace(prompt, urgency=urgency)
         if route.response_id:
             prompt = Prompt(previous_response_id=route.response_id)
         # The chain covers the prompt, and the options stand before or after that.
@@ -111,7 +128,7 @@ class Reader:
         else:
             digest = xxh3_128_intdigest(path.encode("latin-1") if route.response_id or not text else text)
         prompt = replace(prompt, chain=chain, text=b"")
-        return Arrival(route, prompt, len(body), digest, own_id, perf_counter() - began)
+        return Arrival(route, prompt, len(body), digest, own_id, perf_counter() - began), body
 
 
 def _refuse_transfers(prompt: Prompt, opaque: bool) -> None:

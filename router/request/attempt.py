@@ -23,7 +23,8 @@ from router.request.watchdog import Watch, Watchdog
 
 _WHOLE_REPLY_BYTES: Final = MIB
 """A reply that says it is shorter than this, or an error, is held until it is complete, if there is room."""
-_REPLACED: Final = (*STEERING_HEADERS, b"x-request-id")
+_REQUEST_ID: Final = b"x-request-id"
+_REPLACED: Final = (*STEERING_HEADERS, _REQUEST_ID)
 
 
 class Attempt:
@@ -102,7 +103,7 @@ class Attempt:
     async def _relay(self, connection: Connection, target: bytes) -> None:
         exchange, pod, request = self._exchange, self._pod, self._client.request
         added = exchange.pod_headers()
-        replaced = (*_REPLACED, *map(str.encode, exchange.trace_headers))
+        replaced = (*exchange.withheld, _REQUEST_ID, *[name.lower().encode() for name in added])
         head = b"%b %b%b HTTP/1.1\r\nHost: %b\r\nContent-Length: %d\r\n%b\r\n" % (
             request.method.encode(),
             pod.path_prefix,

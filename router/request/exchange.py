@@ -14,17 +14,20 @@ from typing import Final
 
 from router.engines.interface import Reply
 from router.events import Event
-from router.http.headers import Headers
 from router.http.memory import Body, no_room
 from router.pool.pod import Pod
 from router.pool.visits import Fault, Visit
 from router.refusals import Outcome, Refusal
 from router.request.arrival import Arrival, request_id
 from router.request.core import Core
+from router.request.isolation import Isolation
 from router.request.placement import Placement, expired, line_full
-from router.request.routes import Route
+from router.request.routes import STEERING_HEADERS, Route
+from router.request.stored import Origin
+from router.tenants.roster import CREDENTIAL_HEADERS, STRANGER
+from router.tenants.schema import rank
 from scorer import events
-from scorer.classes import DEFAULT_CLASS
+from scorer.classes import ServiceClass
 from scorer.engine import Engine
 from scorer.events import Dropped, LineFull, NoEngine, Usage
 from scorer.prompt.formats import Api
@@ -32,7 +35,7 @@ from scorer.tickets import Ticket
 
 # What a request keeps for each block of its chain, and for each engine that it was priced on.
 _BLOCK_BYTES, COST_BYTES = 16, 400
-OTHERS: Final = "others"
+_BYTES_PER_TOKEN: Final = 4
 _NO_USAGE: Final = Usage()
 _UNREAD: Final = Arrival()
 
@@ -57,14 +60,15 @@ class RequestEnded(Event, frozen=True):
 
 
 class Exchange:
-    def __init__(self, core: Core, headers: Headers, held: Body) -> None:
-        self.core, self.headers, self.held = core, headers, held
-        self.id, self.arrived_at = request_id(headers), monotonic()
+    def __init__(self, core: Core, held: Body) -> None:
+        self.core, self.headers, self.held = core, held.headers, held
+        self.id, self.arrived_at = request_id(held.headers), monotonic()
         self.state = State.RECEIVING
         self.arrival = _UNREAD
         self.placement: Placement
-        self.service_class, self.tenant_label = DEFAULT_CLASS, OTHERS
-        """The label is a configured tenant's name or a fixed word, never a client's text."""
+        self.caller = STRANGER
+        self.withheld: tuple[bytes, ...] = STEERING_HEADERS
+        """The client's headers that start so do not reach the pod."""
         self.body = b""
         """Kept for a retry, until the reply begins."""
         self.tickets: list[Ticket] = []
@@ -79,6 +83,7 @@ class Exchange:
         self.trace_headers: dict[str, str] = {}
         self._outcome = Outcome.CLIENT_LEFT
         self._visit: Visit | None = None
+        self._charged_tokens: int | None = None
         self._cors_headers: dict[str, str] = {}
         core.open_requests += 1
         core.events.publish(RequestArrived(self))
@@ -86,6 +91,15 @@ class Exchange:
     @property
     def outcome(self) -> Outcome:
         return self._outcome if self.state is State.ANSWERED else Outcome.CLIENT_LEFT
+
+    @property
+    def service_class(self) -> ServiceClass:
+        return self.caller.service_class
+
+    @property
+    def tenant_label(self) -> str:
+        """A configured tenant's name or a fixed word, never a client's text."""
+        return self.caller.account.name
 
     @property
     def waited_seconds(self) -> float:
@@ -97,22 +111,47 @@ class Exchange:
         """A browser can read the router's own replies only if they carry the headers that a pod's would."""
         self._cors_headers = await self.core.on_behalf.cors_headers(self.headers)
 
+    def identify(self, method: str) -> None:
+        """Refuses a client that lacks the key it needs."""
+        if method == "OPTIONS":
+            # A browser's preflight has no key, and pods ask for none.
+            self.withheld += CREDENTIAL_HEADERS if self.core.directory.roster.by_key else ()
+            return
+        self.caller = self.core.directory.identify(self.headers, self.held.via_gateway)
+        if self.caller.account.keyed:
+            self.withheld += CREDENTIAL_HEADERS
+
     async def read(self, route: Route | None, path: str, body: bytes) -> None:
-        self.body = body
-        self.arrival = arrival = await self.core.reader.read(route, path, self.headers, body)
-        self.id, self.decision_seconds = arrival.own_id or self.id, arrival.reading_seconds
-        self.placement = Placement(self.core, arrival, self.headers)
+        core, held, salt = self.core, self.held, self.caller.account.cache_salt
+        roster = core.directory.roster
+        isolation = Isolation(roster, salt) if salt or roster.salts or roster.by_key else None
+        arrival, self.body = await core.reader.read(route, path, self.headers, body, isolation)
+        self.arrival, self.id, self.decision_seconds = (
+            arrival,
+            arrival.own_id or self.id,
+            arrival.reading_seconds,
+        )
+        self.placement = Placement(core, arrival, self.caller, held)
+        if self.body is not body:
+            self.withheld += (b"content-encoding", b"content-length")
         blocks = len(arrival.prompt.chain.hashes) if arrival.prompt.chain else 0
-        if not self.held.resize(
-            self.held.size + _BLOCK_BYTES * blocks + COST_BYTES * len(self.core.pool.owners)
-        ):
+        kept = len(self.body) - len(body) + _BLOCK_BYTES * blocks + COST_BYTES * len(core.pool.owners)
+        if not held.resize(held.size + kept):
             raise no_room()
+        held.length = len(self.body)
+        if body and roster.tenants:
+            self._charge()
+        if isolation:
+            await self.placement.check_owner()
 
     async def list_models(self, route: Route) -> tuple[int, bytes]:
-        self.state, self.placement = State.WAITING, Placement(self.core, self.arrival, self.headers)
+        self.state, self.placement = State.WAITING, Placement(self.core, self.arrival, self.caller, self.held)
         while not self.core.pool.ready:
             await self.placement.wait_for_change()
-        status, body = await self.core.on_behalf.list_models(self.headers, route.model)
+        on_behalf = self.core.on_behalf
+        status, body = await on_behalf.list_models(
+            on_behalf.headers_of(self.caller, self.headers), route.model
+        )
         self.end(Outcome.OK if status == 200 else Outcome.REJECTED)
         return status, body
 
@@ -132,7 +171,7 @@ class Exchange:
             self.tickets.append(ticket)
             self.decision_seconds += perf_counter() - began
             if not placed:
-                await core.dispatcher.wait(ticket)
+                await core.dispatcher.wait(ticket, self.held)
             if ticket.dropped:
                 raise line_full() if ticket.dropped is Dropped.DISPLACED else expired(self.service_class)
             # Its engine may have gone while it waited.
@@ -151,6 +190,10 @@ class Exchange:
         """What to add to the request on its way to the pod. The id header would override the body's id."""
         assert self.pod is not None
         headers = self.trace_headers | ({"X-Request-Id": self.id} if self.arrival.own_id is None else {})
+        if self.caller.account.keyed:
+            headers |= self.core.on_behalf.credentials
+        if self.core.config.config_file:
+            headers |= self.pod.kind.priority_headers(rank(self.service_class))
         position = self.pod.position_of(self.tickets[-1].engine)
         return headers if position is None else headers | self.pod.kind.rank_headers(position)
 
@@ -180,7 +223,7 @@ class Exchange:
             self.core.dispatcher.first_token(ticket)
         self.status = reply.error_status or self.status
         if reply.id and ticket.engine:
-            self.core.stored_responses.made(reply.id, ticket.engine.name)
+            self.core.stored_responses.made(reply.id, Origin(ticket.engine.name, self.caller.owner))
 
     def commit(self) -> None:
         """There will be no retry, so the body can go."""
@@ -220,10 +263,27 @@ class Exchange:
         if self.state is State.RELAYING and self.reply and self.reply.ended:
             self.complete()
         self._release(self._left_in_cache(Outcome.CLIENT_LEFT))
+        if self._charged_tokens is not None:
+            self._settle(self._charged_tokens)
         self.body = b""
         self.held.release()
         self.core.open_requests -= 1
         self.core.events.publish(RequestEnded(self))
+
+    def _charge(self) -> None:
+        """The prompt counts against the tenant's limits at once, by its size."""
+        arrival, chain = self.arrival, self.arrival.prompt.chain
+        size = chain.size if chain else arrival.body_bytes if arrival.route.metered else 0
+        tokens = size // _BYTES_PER_TOKEN
+        if self.core.directory.limits.admit(self.tenant_label, tokens):
+            self._charged_tokens = tokens
+
+    def _settle(self, charged: int) -> None:
+        """The reply's own count replaces the estimate. What no pod ran costs no tokens."""
+        ran = self.reply or (self.pod and not self.status and self.outcome is Outcome.CLIENT_LEFT)
+        used = (self.usage.prompt_tokens or charged) + (self.usage.output_tokens or 0) if ran else 0
+        if used != charged:
+            self.core.directory.limits.charge(self.tenant_label, 0, used - charged)
 
     def _send_to(self, pod: Pod) -> Pod:
         self.state, self.pod, self.status, self.reply = State.SENT, pod, 0, None

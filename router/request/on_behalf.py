@@ -15,6 +15,7 @@ from router.pool.client import FAILURES
 from router.pool.pool import Pool
 from router.refusals import Outcome, Refusal
 from router.request.routes import STEERING_HEADERS
+from router.tenants.roster import CREDENTIAL_HEADERS, Caller
 
 _NOT_ASKED_WITH: Final = (*STEERING_HEADERS, b"accept-encoding", b"content-", b"x-request-id", b"trace")
 _KEY_TRUSTED_SECONDS: Final = 5
@@ -29,10 +30,19 @@ class _ModelList(msgspec.Struct):
 
 
 class OnBehalf:
-    def __init__(self, pool: Pool) -> None:
+    def __init__(self, pool: Pool, pod_key: str | None) -> None:
         self._pool = pool
+        self.credentials = {"Authorization": f"Bearer {pod_key}"} if pod_key else {}
+        """What pods get in place of a key that the router has checked."""
         self._refused: TTLCache[int, bool] = TTLCache(_MOST_REMEMBERED, _KEY_TRUSTED_SECONDS)
         self._cors: LRUCache[tuple[str, bool], tuple[float, dict[str, str]]] = LRUCache(_MOST_REMEMBERED)
+
+    def headers_of(self, caller: Caller, headers: Headers) -> Headers:
+        """A client's headers, as pods may see them."""
+        if not caller.account.keyed:
+            return headers
+        own = [(name.encode(), value.encode()) for name, value in self.credentials.items()]
+        return Headers(headers.passed_on(CREDENTIAL_HEADERS) + own)
 
     async def list_models(self, headers: Headers, only: str | None) -> tuple[int, bytes]:
         """The pods' lists, merged. Of two entries for one model, the one with the longer context is given."""

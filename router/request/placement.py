@@ -1,5 +1,6 @@
 """Which pods a request may go to, and what happens when none of them can serve it."""
 
+import asyncio
 import math
 from collections.abc import Callable
 from time import monotonic
@@ -7,30 +8,52 @@ from typing import Final
 
 from msgspec.structs import replace
 
-from router.http.headers import Headers
+from router.http.memory import Body
 from router.pool.pod import Pod
 from router.refusals import Outcome, Refusal
 from router.request.arrival import Arrival
 from router.request.core import Core
 from router.request.on_behalf import unknown_model
+from router.tenants.roster import Caller
 from scorer.classes import ServiceClass
 from scorer.engine import Engine
 from scorer.events import Request
 from scorer.prompt.formats import Api
 
+# A response's id can reach another replica before the news of whose it is.
+_REPLICA_LAG_SECONDS: Final = 0.25
 _BACK_OFF: Final = {"Retry-After": "5"}
 
 
 class Placement:
-    __slots__ = ("_arrival", "_core", "_headers", "_looked", "allowed", "request", "tried", "waited_seconds")
+    __slots__ = (
+        "_arrival",
+        "_caller",
+        "_core",
+        "_held",
+        "_looked",
+        "allowed",
+        "request",
+        "tried",
+        "waited_seconds",
+    )
 
-    def __init__(self, core: Core, arrival: Arrival, headers: Headers) -> None:
-        self._core, self._arrival, self._headers = core, arrival, headers
+    def __init__(self, core: Core, arrival: Arrival, caller: Caller, held: Body) -> None:
+        self._core, self._arrival, self._caller, self._held = core, arrival, caller, held
         prompt, generates = arrival.prompt, arrival.route.api is not Api.OTHER
         model = None if not prompt.readable and core.pool.lacks(prompt.model) else prompt.model
         stream, max_tokens = (prompt.stream, prompt.max_tokens) if generates else (False, 1)
         self.request = Request(
-            prompt.chain, model, stream, max_tokens, arrival.body_bytes, prompt.plain_usage, generates
+            prompt.chain,
+            model,
+            stream,
+            max_tokens,
+            arrival.body_bytes,
+            prompt.plain_usage,
+            generates,
+            caller.service_class,
+            caller.tenant,
+            prompt.urgency,
         )
         self.allowed: Callable[[Pod], bool] | None = None
         self.tried: list[Pod] = []
@@ -41,11 +64,23 @@ class Placement:
     def maker(self) -> Engine | None:
         """Of the stored response that the request names. If that has left, any pod will say so."""
         stored = self._arrival.prompt.previous_response_id
-        name = stored and self._core.stored_responses.maker(stored)
-        if not name:
+        origin = stored and self._core.stored_responses.origin(stored)
+        if not origin:
             return None
-        owners = self._core.pool.owners.items()
+        name, owners = origin.engine, self._core.pool.owners.items()
         return next((engine for engine, pod in owners if engine.name == name and self._allows(pod)), None)
+
+    async def check_owner(self) -> None:
+        """Pods see one key for all tenants, so only the router can keep their stored responses apart."""
+        stored, owner = self._arrival.prompt.previous_response_id, self._caller.owner
+        if not stored:
+            return
+        origin_of = self._core.stored_responses.origin
+        if owner and self._core.config.redis and not origin_of(stored):
+            await asyncio.sleep(_REPLICA_LAG_SECONDS)
+        origin = origin_of(stored)
+        if owner != (origin.owner if origin else ""):
+            raise Refusal(404, Outcome.REJECTED, f"Response with id '{stored[:256]}' not found.")
 
     def engines(self, preferred: Pod | None) -> list[Engine] | None:
         """None if any will do."""
@@ -69,7 +104,7 @@ class Placement:
         if model and pool.ready and not self._looked:
             self._looked = True
             await pool.refresh_models()
-            if await core.on_behalf.is_refused(self._headers):
+            if await core.on_behalf.is_refused(core.on_behalf.headers_of(self._caller, self._held.headers)):
                 self.request = replace(self.request, model=None)
             return
         if model and pool.lacks(model):
@@ -77,12 +112,14 @@ class Placement:
         await self.wait_for_change()
 
     async def wait_for_change(self) -> None:
-        core, size = self._core, self._arrival.body_bytes
-        if not core.config.scheduler.has_room_to_wait(core.waiting_requests, core.waiting_bytes, size):
-            raise line_full()
+        core, size, tenant = self._core, self._arrival.body_bytes, self._caller.tenant
+        has_room = core.config.scheduler.has_room_to_wait
+        while not has_room(core.waiting_requests, core.waiting_bytes, size):
+            if not (has_room(0, 0, size) and core.displace(tenant, size, line_full())):
+                raise line_full()
         began, left = monotonic(), core.config.pod_wait - self.waited_seconds
         try:
-            await core.pool.lobby.wait(size, left if left < math.inf else None)
+            await core.pool.lobby.wait(tenant, self._held, size, left if left < math.inf else None)
         except TimeoutError:
             raise _no_pod() from None
         finally:

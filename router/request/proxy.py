@@ -1,5 +1,6 @@
 """The HTTP front: reads a request, and tries pods until one answers or the retries run out."""
 
+import asyncio
 from typing import Final
 
 from router.http.clients import Client
@@ -10,6 +11,7 @@ from router.request.attempt import Attempt
 from router.request.core import Core
 from router.request.errors import error_body, error_event
 from router.request.exchange import Exchange, State
+from router.request.keep_alive import keep_alive
 from router.request.retries import MOST_RETRIES, Retries
 from router.request.watchdog import Watchdog
 
@@ -32,7 +34,9 @@ class Proxy:
             origin = request.headers.get(b"origin")
             cors = await core.on_behalf.cors_headers(request.headers) if origin else {}
             return client.reply(core.health_status, _TEXT | cors)
-        exchange = Exchange(core, request.headers, request.body)
+        exchange = Exchange(core, request.body)
+        seconds = core.config.keep_alive_interval
+        comments = asyncio.create_task(keep_alive(client, exchange, seconds)) if seconds else None
         try:
             await self._serve(client, exchange, target, path)
         except Refusal as refusal:
@@ -42,6 +46,8 @@ class Proxy:
             message = "The router failed. Its log has this request's id."
             _refuse(client, exchange, Refusal(500, Outcome.ROUTER_ERROR, message), path)
         finally:
+            if comments:
+                comments.cancel()
             if client.timed_out:
                 exchange.end(Outcome.TIMEOUT)
             exchange.close()
@@ -50,6 +56,7 @@ class Proxy:
     async def _serve(self, client: Client, exchange: Exchange, target: bytes, path: str) -> None:
         if exchange.headers.get(b"origin"):
             await exchange.learn_cors()
+        exchange.identify(client.request.method)
         route = self._core.routes.find(client.request.method, path)
         if route.lists_models:
             status, body = await exchange.list_models(route)

@@ -57,7 +57,7 @@ class Retries:
 
 
 def _client(exchange: Exchange, address: str) -> int:
-    return hash((exchange.headers.get(b"authorization"), exchange.headers.get(b"x-api-key"), address))
+    return hash((exchange.caller.tenant.id, address))
 
 
 async def _redirect(exchange: Exchange, pod: Pod, error: bytes) -> bool:

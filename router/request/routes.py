@@ -31,9 +31,15 @@ class Route(Struct, frozen=True):
     lists_models: bool = False
     model: str | None = None
     """The only one to list."""
+    metered: bool = True
+    """Whether its body is text for the model, and so counts against a limit in tokens."""
 
 
 PLAIN: Final = Route()
+_UNMETERED: Final = (
+    *("/tokenize", "/detokenize", "/v1/messages/count_tokens"),
+    *("/v1/audio/transcriptions", "/v1/audio/translations"),
+)
 _BUILT_IN: Final = {
     "/v1/chat/completions": {"POST": Route(Api.CHAT)},
     "/v1/completions": {"POST": Route(Api.COMPLETIONS)},
@@ -42,14 +48,12 @@ _BUILT_IN: Final = {
     "/v1/models": {"GET": Route(lists_models=True)},
     "/version": {"GET": PLAIN},
 } | {
-    path: {"POST": PLAIN}
+    path: {"POST": Route(metered=path not in _UNMETERED)}
     for path in (
         *("/v1/embeddings", "/v2/embed", "/pooling", "/classify"),
         *("/rerank", "/v1/rerank", "/v2/rerank", "/score", "/v1/score", "/generative_scoring"),
-        *("/tokenize", "/detokenize", "/v1/messages/count_tokens"),
-        *("/v1/audio/transcriptions", "/v1/audio/translations", "/v1/audio/speech"),
         *("/v1/chat/completions/batch", "/inference/v1/generate", "/cohere/v2/chat"),
-        *("/v1/decisions", "/v1/systemone"),
+        *("/v1/decisions", "/v1/systemone", "/v1/audio/speech", *_UNMETERED),
     )
 }
 _STORED: Final = re.compile(r"/v1/responses/([A-Za-z0-9_-]{1,200})(/cancel)?")

@@ -1,7 +1,8 @@
-"""Which engine made each stored response. An id can fetch a response's text, so only digests are kept."""
+"""Which engine made each stored response, and for whom. An id can fetch a response's text, so only
+digests are kept."""
 
 from hashlib import blake2b
-from typing import Final
+from typing import Final, NamedTuple
 
 from cachetools import FIFOCache
 
@@ -10,27 +11,33 @@ from router.events import Event, Events
 _MOST_RESPONSES: Final = 100_000
 
 
+class Origin(NamedTuple):
+    engine: str
+    owner: str
+    """The tenant whose key the router checked, if it did."""
+
+
 class ResponseStored(Event, frozen=True):
     digest: str
-    engine: str
+    origin: Origin
 
 
 class StoredResponses:
     def __init__(self, events: Events) -> None:
-        self.makers: FIFOCache[str, str] = FIFOCache(_MOST_RESPONSES)
+        self.origins: FIFOCache[str, Origin] = FIFOCache(_MOST_RESPONSES)
         self._events = events
 
-    def maker(self, response_id: str) -> str | None:
-        return self.makers.get(_digest(response_id))
+    def origin(self, response_id: str) -> Origin | None:
+        return self.origins.get(_digest(response_id))
 
-    def made(self, response_id: str, engine: str) -> None:
-        if self.makers.get(digest := _digest(response_id)) != engine:
-            self.makers[digest] = engine
-            self._events.publish(ResponseStored(digest, engine))
+    def made(self, response_id: str, origin: Origin) -> None:
+        if self.origins.get(digest := _digest(response_id)) != origin:
+            self.origins[digest] = origin
+            self._events.publish(ResponseStored(digest, origin))
 
-    def learn(self, makers: dict[str, str]) -> None:
+    def learn(self, origins: dict[str, Origin]) -> None:
         """From another replica."""
-        self.makers.update({digest: name for digest, name in makers.items() if digest not in self.makers})
+        self.origins.update({digest: each for digest, each in origins.items() if digest not in self.origins})
 
 
 def _digest(response_id: str) -> str:

@@ -33,7 +33,8 @@ MAX_VALUES: Final = 2_000_000
 MAX_PIECES: Final = 100_000
 """The most messages, parts, tools and tool calls."""
 MAX_MEDIA: Final = 4_096
-_MOST_TOKENS: Final = 1 << 31
+_INT32: Final = 1 << 31
+_URGENCY_OF_TIER: Final = {b'"flex"': -1, b'"priority"': 1, b'"fast"': 1}
 _LONGEST_NAME: Final = 1024
 """Of a model or an id. These outlive the body, so they are cut short."""
 _ABSENT: Final = Raw()
@@ -67,6 +68,8 @@ class Prompt(Struct, frozen=True, gc=False):
     """The start of the body's own `request_id`, as JSON."""
     names_hosts: bool = False
     """Whether it has fields that tell an engine where to send or fetch cache."""
+    urgency: int = 0
+    """From `priority` or else `service_tier`. Higher is more urgent."""
 
 
 class _Message(Struct, gc=False):
@@ -114,6 +117,8 @@ class _Generation(_Envelope, gc=False):
     n: int | None = None
     prompt_logprobs: int | None = None
     truncate_prompt_tokens: int | None = None
+    priority: Raw = _ABSENT
+    service_tier: Raw = _ABSENT
 
 
 class _Completion(_Generation, gc=False):
@@ -152,7 +157,7 @@ def read_prompt(api: Api, body: bytes) -> Prompt:
     try:
         if api is Api.OTHER:
             return _prompt_of(_read_envelope(body))
-        if len(body) > MAX_VALUES and sum(map(body.count, b"[{,")) > MAX_VALUES:
+        if has_too_many_values(body):
             raise ValueError("too many values")
         if api is Api.COMPLETIONS:
             return _from_completion(_read_completion(body))
@@ -165,6 +170,19 @@ def read_prompt(api: Api, body: bytes) -> Prompt:
             request_id=b"?" if b'"request_id"' in body else b"",
             names_hosts=_may_name_hosts(body),
         )
+
+
+def has_too_many_values(body: bytes) -> bool:
+    return len(body) > MAX_VALUES and sum(map(body.count, b"[{,")) > MAX_VALUES
+
+
+def urgency_of(priority: bytes) -> int | None:
+    """vLLM's priority is an int32 in which lower goes first. None if this is not one."""
+    try:
+        number = float(priority.strip(b'"'))
+    except ValueError:
+        return None
+    return -int(number) if number.is_integer() and -_INT32 <= number < _INT32 else None
 
 
 def api_of(messages: bool, system: bool, prompt: bool, input: bool) -> Api:
@@ -209,10 +227,15 @@ def _prompt(
         chain=None if stored else cut(text, request.model or "", request.cache_salt, kind=kind, reply=reply),
         text=text,
         stream=bool(request.stream),
-        max_tokens=limit if limit and 0 < limit < _MOST_TOKENS else None,
+        max_tokens=limit if limit and 0 < limit < _INT32 else None,
         previous_response_id=stored and stored[:_LONGEST_NAME],
         plain_usage=plain and not unusual and not stored,
+        urgency=_urgency(request) if request.priority or request.service_tier else 0,
     )
+
+
+def _urgency(request: _Generation) -> int:
+    return urgency_of(bytes(request.priority)) or _URGENCY_OF_TIER.get(bytes(request.service_tier), 0)
 
 
 def _from_completion(request: _Completion) -> Prompt:

@@ -80,6 +80,9 @@ class Vllm:
         """Under --data-parallel-hybrid-lb the metrics give global ranks, but the header takes local ones."""
         return {"X-data-parallel-rank": str(position)}
 
+    def priority_headers(self, priority: int) -> dict[str, str]:
+        return {"X-Vllm-Priority": str(-priority)}
+
     def watch_reply(self, api: Api, streamed: bool) -> VllmReply:
         return VllmReply(api, streamed)
 

@@ -22,6 +22,7 @@ from scorer.errors import UserError
 from scorer.settings import Settings
 from sim.pod import PodConfig
 from tests.harness import INSTANT, Faulty, answering, rig, words
+from tests.tenancy import config_file, keyed
 from tests.valkey import free_port
 
 BODY = json.dumps({"model": "m", "prompt": words(40_000, 1), "stream": True}).encode()
@@ -338,3 +339,40 @@ async def test_mistakes_are_named_at_the_start(tmp_path):
             with pytest.raises(UserError, match=named):
                 async with rig(1, **{"ext_proc_port": 0} | config):
                     pass
+
+
+async def test_keys_salts_and_limits_hold_behind_a_gateway(tmp_path):
+    path = config_file(tmp_path, tenants=keyed(a={"cache_salt": "pepper", "requests_per_minute": 1}))
+    key = {"x-api-key": "key-of-a"}
+    async with picker(1, config_file=path, pod_api_key="pod-key") as (_, channel, _):
+        claimed = await Call(channel).ask(body=b"{}", **{"x-llm-d-inference-fairness-id": "a"})
+        assert claimed.immediate_response.status.code == 401
+        call = Call(channel)
+        answer = await call.ask(**key)
+        body = b"".join(await call.body())
+        assert json.loads(body) == json.loads(BODY) | {"cache_salt": "pepper"}
+        assert set_headers(answer)["authorization"] == "Bearer pod-key"
+        assert set_headers(answer)["content-length"] == str(len(body))
+        assert "x-api-key" in answer.request_headers.response.header_mutation.remove_headers
+        assert (await Call(channel).ask(**key)).immediate_response.status.code == 429
+        pathless = await Call(channel).ask(body=b"{}", **key, **{":path": ""})
+        assert pathless.immediate_response.status.code == 500
+
+
+@pytest.mark.parametrize("prefix", ["x-gateway-inference-", "x-llm-d-inference-"])
+async def test_the_gateways_headers_name_a_tenant_and_a_class_that_it_may_have(tmp_path, prefix):
+    classes = {"gold": {"priority": 5}, "silver": {"priority": 2}}
+    path = config_file(
+        tmp_path, classes=classes, tenants={"shop": {"class": "gold"}}, others={"may_ask_for": "silver"}
+    )
+    async with picker(1, config_file=path) as (_, channel, _):
+        for tenant, objective, priority in [
+            ("shop", "", "-5"),
+            ("shop", "silver", "-2"),
+            ("who", "silver", "-2"),
+            ("who", "gold", "0"),
+            ("", "absent", "0"),
+        ]:
+            named = {prefix + "fairness-id": tenant, prefix + "objective": objective}
+            answer = await Call(channel).ask(body=b'{"prompt": "hi"}', **named)
+            assert set_headers(answer)["x-vllm-priority"] == priority

@@ -10,11 +10,13 @@ import pytest
 
 from router.cli.launch import launch_router
 from router.replicas import follower, peers, stream
-from router.replicas.events import Checkpoint, decode
+from router.replicas.events import Checkpoint, Placed, decode
+from scorer.classes import Tenant
 from scorer.errors import UserError
 from sim.pod import Pod, PodConfig
 from tests.conversations import Conversation
 from tests.harness import INSTANT, router_for, until, words
+from tests.tenancy import bearer, config_file, keyed, send
 
 KEY = "prefix-router:v2:pool"
 
@@ -252,7 +254,11 @@ async def test_two_pools_share_one_redis(replica, valkey, pods, stack):
     smaller = await stack.enter_async_context(router_for(pods[:3], redis=valkey.url))
     await begin(ours, range(4))
     await agree(ours, twin)
-    assert await cached(twin) > 0 == await cached(named) == await cached(smaller)
+    assert [await each.metric("pod_requests_total") > 0 for each in (twin, named, smaller)] == [
+        True,
+        False,
+        False,
+    ]
     assert len(await valkey.call("KEYS", "*")) == 3
 
 
@@ -293,3 +299,21 @@ async def test_a_bad_url_is_refused(url):
             async with router_for([pod], redis=url):
                 pass
     assert "hunter2" not in str(refused.value)
+
+
+async def test_replicas_share_owners_and_rate_limits_but_no_key(replica, valkey, tmp_path):
+    classes = {"gold": {"priority": 1, "objective": {"ttft": 2}}}
+    tenants = keyed(a={"class": "gold", "weight": 3, "requests_per_minute": 1, "cache_salt": "pepper"}, b={})
+    path = config_file(tmp_path, classes=classes, tenants=tenants, require_keys=False)
+    first, second = await replica(config_file=path), await replica(config_file=path)
+    stored = (await (await send(first, bearer("a"), "/v1/responses")).json())["id"]
+    for router in (second, await replica(config_file=path)):
+        await router.shows("pod_requests_total", await first.metric("pod_requests_total"))
+        url = f"{router.url}/v1/responses/{stored}"
+        assert [(await router.http.get(url, headers=bearer(name))).status for name in "ab"] == [200, 404]
+        assert (await send(router, bearer("a"))).status == 429
+    await send(first, bearer("stranger"))
+    events = await until(lambda: logged(valkey), lambda events: "id='#" in repr(events))
+    placed = next(event for event in events if isinstance(event, Placed))
+    assert (placed.tenant, placed.service_class.objective.ttft, placed.generates) == (Tenant("a", 3), 2, True)
+    assert "key-of" not in repr(events) and "pepper" not in repr(events)

@@ -3,10 +3,15 @@
 import asyncio
 import json
 
+import aiohttp
+import pytest
+
 from router.cli.launch import Samples, read_metrics
+from router.config import Config
+from router.service import Service
 from scorer.settings import Settings
-from sim.pod import PodConfig
-from tests.harness import http_request, rig, until, words
+from sim.pod import Pod, PodConfig
+from tests.harness import Rig, http_request, rig, until, words
 
 PATH = "/v1/completions"
 FROZEN = PodConfig(time_scale=10_000)
@@ -64,3 +69,35 @@ async def test_a_waiting_request_gets_a_503_when_the_last_pod_stays_away():
         thaw(router.pods[0])
         assert {(await reply).status for reply in running} == {200}
         await router.settled()
+
+
+async def test_a_waiting_stream_outlasts_the_timeouts_and_gets_comments():
+    timeouts = dict.fromkeys(("client_timeout", "idle_timeout", "reply_timeout"), 1)
+    async with rig(1, discovered=0, keep_alive_interval=0.3, pod_wait=60, **timeouts) as router:
+        stream = await router.http.post(router.url + PATH, json=cold("patient", 9) | {"max_tokens": 4})
+        assert stream.content_type == "text/event-stream"
+        for _ in range(6):
+            assert await stream.content.readuntil(b"\n\n") == b": waiting\n\n"
+        await router.discover(router.pods)
+        assert (await stream.text()).count("data:") == 5
+        await router.settled()
+
+
+async def test_a_refusal_after_a_comment_is_the_streams_last_event():
+    async with rig(1, discovered=0, keep_alive_interval=0.01, pod_wait=0.5) as router:
+        stream, whole = await asyncio.gather(router.ask(stream=True), router.ask())
+        assert (stream.status, whole.status) == (200, 503)
+        assert json.loads((await stream.text()).rpartition("data: ")[2])["error"]["code"] == 503
+
+
+@pytest.mark.parametrize(("seconds", "status"), [(60, 200), (0, 503)])
+async def test_a_drain_serves_those_that_wait_or_tells_them_to_retry(seconds, status):
+    async with Pod(FROZEN, port=0) as pod, aiohttp.ClientSession() as http:
+        config = Config(endpoints=(pod.url,), port=0, admin_port=0, shutdown_timeout=seconds)
+        async with Service(config).running() as service:
+            *running, waiting = await fill_line(Rig(service.port, service.admin_port, [pod], http, None))
+            draining = asyncio.create_task(service.drain(0))
+            await asyncio.wait([draining], timeout=0.2)
+            thaw(pod)
+            assert (await waiting).status == status
+            await asyncio.gather(draining, *running)

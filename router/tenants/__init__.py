@@ -1,0 +1,1 @@
+"""Whose request it is, and what the operator has granted them."""
