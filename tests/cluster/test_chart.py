@@ -271,7 +271,7 @@ def test_numbers_are_rendered_in_full():
 def test_every_flag_is_one_that_serve_takes():
     arguments = [argument for values in (PROXY, EVERYTHING) for argument in router_of(render(values))["args"]]
     usage = run(sys.executable, "-m", "router", "serve", "--help", env={"COLUMNS": "200"}, cwd=ROOT).stdout
-    known = set(re.findall(r"--[a-z-]+", usage))
+    known = set(re.findall(r"--[a-z0-9-]+", usage))
     assert {argument.partition("=")[0] for argument in arguments if argument.startswith("--")} <= known
 
 

@@ -55,7 +55,7 @@ class Attainment(Collector):
         core.registry.register(self)
 
     def mark(self) -> None:
-        """Also forgets the classes and tenants that have left the configuration, to make room for new ones."""
+        """Also forgets the classes and tenants that have left the file, to make room for new ones."""
         roster = self._core.directory.roster
         for group in list(self._totals):
             known = group.tenant in roster.tenants or group.tenant in (OTHERS, OVERFLOW)
