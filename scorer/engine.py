@@ -16,9 +16,11 @@ from scorer.cache.view import CacheView, PromptView
 from scorer.calibrate.audit import Audit, Claim
 from scorer.calibrate.room import Room
 from scorer.calibrate.scrapes import ScrapeCheck
-from scorer.calibrate.speed import Slowness, prefill_work
+from scorer.calibrate.seats import Seats
+from scorer.calibrate.speed import Speed
 from scorer.events import Outcome, Scrape, Usage
 from scorer.load import Load, LoadEntry
+from scorer.promise import Promise
 from scorer.settings import Settings
 
 # Used until a pod says otherwise.
@@ -39,7 +41,7 @@ class Assignment(Struct, frozen=True):
 
 
 class Engine:
-    def __init__(self, name: str, settings: Settings, pool: Slowness) -> None:
+    def __init__(self, name: str, settings: Settings, pool: Speed) -> None:
         self.name, self.seed = name, xxh3_64_intdigest(name.encode())
         self.set_status()
         self.load = Load(pool)
@@ -52,7 +54,7 @@ class Engine:
         self.requests = 0
         self.foreign = 0.0  # Requests that the engine has and the router did not send.
         self._room = Room(self.audit, sets_ledger_size=settings.ledger_tokens is None)
-        self._scrapes = ScrapeCheck(self.audit)
+        self._scrapes, self._seats = ScrapeCheck(self.audit), Seats()
         self._ended = 0  # Requests ended since the last scrape, which the next may still show.
 
     @property
@@ -89,17 +91,20 @@ class Engine:
         self.ledger.forget(before)
         self.audit.restart()
 
-    def assign(self, prompt: PromptView, matched: float, output: float, now: float) -> Assignment:
+    def assign(self, prompt: PromptView, promise: Promise, matched: float, now: float) -> Assignment:
         ledger, tokens, path, block = self.ledger, prompt.tokens, prompt.path(), self.ledger.block_tokens
         # An engine serves whole blocks, and always computes a prompt's last token.
         predicted = max(0, int(min(matched + 0.5, tokens - 0.5) // block) * block) if self.caching else 0
         claim = self.audit.open(prompt, matched, predicted, now)
-        reserved, before = output + block / 2 + (0 if path else tokens), ledger.pinned
+        reserved = (
+            promise.outputs.held + block / 2 + (0 if path else tokens) if prompt.request.generates else 0.0
+        )
+        before = ledger.pinned
         prompt.pin(ledger, reserved)
         shared = max(0.0, tokens + reserved + before - ledger.pinned) if path else 0.0
         # With no room it queues inside the engine, where its prefix may be evicted and timing means little.
-        crowded, work = ledger.pinned > self.load.room, prefill_work(predicted, tokens)
-        entry = LoadEntry(prompt, tokens - shared, work, prompt.request.stream, crowded, now)
+        crowded = ledger.pinned > self.load.room or len(self.load.generating) >= self.load.seats
+        entry = LoadEntry(prompt, promise, predicted, tokens - shared, crowded, now)
         self.requests += 1
         self.load.add(entry, now)
         return Assignment(self, entry, claim, reserved)
@@ -140,7 +145,8 @@ class Engine:
         # A prompt being prefilled is only partly in memory, and the first requests' sizes are guesses.
         known = self.requests > 2 * load.in_flight and not load.prefilling
         pinned = self.ledger.pinned if known else 0.0
-        load.set_room(self._room.read(scrape, load.in_flight, pinned, load.context_tokens, now))
+        room = self._room.read(scrape, load.in_flight, pinned, load.context_tokens, now)
+        load.set_limits(room, self._seats.read(scrape))
         if scrape.running is not None:
             self.foreign = max(0.0, scrape.running + (scrape.waiting or 0) - load.in_flight - self._ended)
         if not self.active:

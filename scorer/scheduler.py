@@ -2,19 +2,19 @@
 
 A driver submits a ticket and gets its engine at once or from a later `due`. It then reports the first
 token, if it sees one, and calls `finish` however the request ends. Choosing and recording are one step,
-so the next pick sees this one. After each event, and at `wake_at`, it calls `due` and then `recall`.
+so the next pick sees this one. After each event, and at `wake_at`, it calls `due`.
 Drivers may read tickets and engines, but change them only through these methods and `Engine.set_status`.
 """
 
-from collections.abc import Mapping
 from typing import Final
 
 from msgspec.structs import replace
 
 from scorer.cache.tree import Tree
 from scorer.cache.view import PromptView
-from scorer.calibrate.speed import Slowness
-from scorer.calibrate.usage import OutputLengths, UsageCheck
+from scorer.calibrate.outputs import OutputLengths
+from scorer.calibrate.speed import Speed
+from scorer.calibrate.usage import UsageCheck
 from scorer.classes import Tenant
 from scorer.engine import Engine
 from scorer.events import LineFull, NoEngine, Outcome, Scrape, Usage
@@ -35,22 +35,22 @@ class Scheduler:
         self.last_costs: dict[Engine, Cost] = {}  # Of the latest request placed that each could have taken.
         self.tree = Tree()
         self._ratios, self._outputs, self._usage = TokenRatios(), OutputLengths(), UsageCheck()
-        self._slowness = Slowness(fixed="speeds" in settings.without)
-        self._policy = Policy(settings, self.engines, self._outputs, self._slowness)
-        self.waiting = self._policy.line
+        self._speed = Speed()
+        self._policy = Policy(settings, self.engines, self._outputs, self._speed)
+        self.waiting, self._turns = self._policy.line, self._policy.turns
 
     @property
     def wake_at(self) -> float:
-        """When to call `due` and `recall` if nothing else happens first."""
-        return min(self.waiting.wake_at, self._policy.recaller.wake_at)
+        """When to call `due` if nothing else happens first."""
+        return self._turns.wake_at
 
     @property
     def settled(self) -> bool:
-        """Whether `due` and `recall` are sure to have nothing."""
-        return not self.waiting and not self._policy.recaller.queues
+        """Whether `due` is sure to have nothing."""
+        return self._turns.settled
 
     def add_engine(self, name: str) -> Engine:
-        engine = Engine(name, self.settings, self._slowness)
+        engine = Engine(name, self.settings, self._speed)
         self._policy.adding(engine)
         self.engines.append(engine)
         return engine
@@ -66,10 +66,6 @@ class Scheduler:
     def scraped(self, engine: Engine, scrape: Scrape, now: float) -> None:
         engine.observe(scrape, now)
         self._policy.scraped(engine, now)
-
-    def set_waiting_elsewhere(self, work: Mapping[str | None, float]) -> None:
-        """The seconds of work that wait in other replicas' lines, by model."""
-        self.waiting.set_elsewhere(work)
 
     def recognise(self, chain: Chain, text: bytes) -> Chain:
         """For a driver that has the prompt's bytes: the chain, told which earlier prompt it continues."""
@@ -92,19 +88,15 @@ class Scheduler:
             ticket.state = State.WAITING
         return best is not None
 
-    def adopt(self, ticket: Ticket, engine: Engine, now: float, overdue: bool = False) -> None:
+    def adopt(self, ticket: Ticket, engine: Engine, now: float) -> None:
         """Record a placement that was decided elsewhere. `finish` must follow."""
         self._enter(ticket, now)
-        self._place(ticket, self._policy.adopt(ticket, engine, overdue, now), now)
-
-    def is_overdue(self, ticket: Ticket) -> bool:
-        """Whether this placement made its engine queue overdue requests. Other replicas `adopt` that too."""
-        return self._policy.triage.is_latest_overdue(ticket)
+        self._place(ticket, self._policy.adopt(ticket, engine, now), now)
 
     def due(self, now: float) -> list[Ticket]:
-        """The tickets that stop waiting now. One with no engine has nowhere left to go."""
+        """The tickets that stop waiting now. One with no engine was `dropped`, or has nowhere left to go."""
         tickets = []
-        for ticket, best in self.waiting.due(now) if self.waiting else ():
+        for ticket, best in () if self.settled else self._turns.due(now):
             if best:
                 self._place(ticket, best, now)
             tickets.append(ticket)
@@ -115,41 +107,31 @@ class Scheduler:
 
         The dropped ticket is also among those of the next `due`.
         """
-        return None
-
-    def set_movable(self, ticket: Ticket, movable: bool) -> None:
-        """Say whether the driver can now take a placed request back from its engine."""
-        self._policy.recaller.set_movable(ticket, movable and not ticket.finished)
-
-    def recall(self, now: float) -> tuple[Ticket, Engine] | None:
-        """A movable request that is far back in an engine's queue, and an engine where it does better.
-
-        The driver cancels it, finishes the ticket as refused, adopts a new one there, and asks again.
-        """
-        return self._policy.recaller.recall(now)
+        return self._turns.displace(tenant)
 
     def first_token(self, ticket: Ticket, now: float) -> None:
         if ticket.state is State.PLACED and (assignment := ticket.assignment):
             ticket.state = State.DECODING
             assignment.engine.first_token(assignment, now)
-            self.waiting.engine_changed(assignment.engine)
+            self._turns.engine_changed(assignment.engine)
 
     def finish(self, ticket: Ticket, now: float, outcome: Outcome, usage: Usage = _NO_USAGE) -> None:
         """Release everything that the ticket holds. Nothing else does, and a second call does nothing."""
         if ticket.state is State.FINISHED:
             return
-        ticket.state = State.FINISHED
+        ticket.state, output = State.FINISHED, 0.0
         if assignment := ticket.assignment:
             engine = assignment.engine
             believed = self._usage.believed(ticket.prompt, usage, engine.context_limit)
             if believed.prompt_tokens:
                 ticket.prompt.measure(believed.prompt_tokens)
             if believed.output_tokens and outcome is Outcome.DONE:
-                self._outputs.learn(believed.output_tokens)
+                self._outputs.learn(ticket.promise.outputs, believed.output_tokens)
             engine.release(assignment, outcome, believed, believed.output_tokens == usage.output_tokens, now)
+            output = believed.output_tokens or engine.load.generated(assignment.entry)
             if not engine.ready and engine not in self.engines:
                 engine.reset()
-        self._policy.finished(ticket)
+        self._policy.finished(ticket, output, now)
         ticket.prompt.close()
 
     def _enter(self, ticket: Ticket, now: float) -> None:
@@ -157,6 +139,7 @@ class Scheduler:
         ticket.submitted_at = min(ticket.submitted_at, now)
         ratio = self._ratios.of(request.model, request.chain.kind) if request.chain else None
         ticket.prompt = PromptView(self.tree, request, ratio)
+        self._policy.entered(ticket, now)
 
     def _place(self, ticket: Ticket, best: Cost, now: float) -> None:
         for cost in ticket.costs:
@@ -164,7 +147,6 @@ class Scheduler:
         if 0 < len(ticket.costs) < len(self.engines):
             ticket.excluded = candidates.exclusions(ticket, self.engines)
         self._policy.placing(ticket, best, now)
-        output = self._outputs.held(ticket.request.max_tokens)
-        ticket.assignment = best.engine.assign(ticket.prompt, best.matched, output, now)
+        ticket.assignment = best.engine.assign(ticket.prompt, ticket.promise, best.matched, now)
         ticket.state = State.PLACED
         self._policy.placed(ticket, best.engine, now)

@@ -1,13 +1,13 @@
+import math
 from dataclasses import dataclass, field
 from typing import Final
 
 from scorer.errors import UserError
 from scorer.objectives import Objective
 
-MECHANISMS: Final = (
-    *("cheapest-first", "yielding", "pacing", "overflow", "recall"),
-    *("protection", "eviction", "spreading", "speeds"),
-)
+# Clients can invent tenants and urgencies, so only this many are told apart.
+MOST_TENANTS: Final = 16_384
+MOST_URGENCIES: Final = 16
 POLICIES: Final = ("default", "round-robin", "least-requests")
 
 
@@ -18,24 +18,17 @@ class Settings:
     ledger_tokens: int | None = None
     """None starts from the size that each pod advertises, and corrects it from the pod's hits."""
     ledger_adapts: bool = False  # Treat `ledger_tokens` as a starting size, to be corrected likewise.
-    max_wait: float = 45.0
+    max_wait: float = math.inf
     max_waiting: int = 4096
     max_waiting_bytes: int = 256 << 20
-    without: frozenset[str] = frozenset()  # Mechanisms switched off, to measure what each buys.
 
     def __post_init__(self) -> None:
         if self.policy not in POLICIES:
             raise UserError(f"unknown policy {self.policy!r}; choose from {', '.join(POLICIES)}")
-        if unknown := self.without.difference(MECHANISMS):
-            raise UserError(f"unknown mechanism {min(unknown)!r}; choose from {', '.join(MECHANISMS)}")
         if self.ledger_tokens is not None and self.ledger_tokens <= 0:
             raise UserError("the ledger's size must be a positive number of tokens, or auto")
         if not self.max_wait >= 0:
             raise UserError("the longest wait must be 0 or more seconds")
-
-    @property
-    def recalls(self) -> bool:
-        return self.policy == "default" and self.max_wait > 0 and "recall" not in self.without
 
     def has_room_to_wait(self, waiting: int, held_bytes: int, body_bytes: int) -> bool:
         """Whether one more request may join those that wait."""

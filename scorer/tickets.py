@@ -1,4 +1,4 @@
-"""A ticket is one attempt at one request. Its driver fills in the first five fields and reads the rest.
+"""A ticket is one attempt at one request. Its driver fills in the first four fields and reads the rest.
 
     NEW -> (WAITING) -> PLACED -> (DECODING) -> FINISHED, which can follow any state
 
@@ -7,7 +7,7 @@ The scheduler alone moves a ticket between states. Only a streamed reply is seen
 
 import math
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum
 from typing import Final
 
@@ -17,26 +17,28 @@ from scorer.cache.tree import Tree
 from scorer.cache.view import PromptView
 from scorer.engine import Assignment, Engine
 from scorer.events import Dropped, Request
+from scorer.promise import Promise
 
 State = Enum("State", "NEW WAITING PLACED DECODING FINISHED")
 _NO_PROMPT: Final = PromptView(Tree(), Request(None), None)
 
 
 class Cost(Struct, frozen=True):
-    """What a request would cost on one engine, in seconds. The five parts add up to the total."""
+    """What a request would cost on one engine, in seconds. The six parts add up to the total."""
 
     total: float
     engine: Engine
-    matched: float  # Tokens of the prompt that the engine holds.
-    queue: float
-    prefill: float
-    decode: float
-    eviction: float
-    affinity: float
-    requests: float  # How many the engine has.
-    work: float  # Seconds of prefill, counted once.
-    starts_in: float  # 0 if no prefill is ahead, memory has room, and the engine's decodes are under way.
-    hold: float  # Seconds until it would no longer evict conversations that are about to return.
+    matched: float = 0.0  # Tokens of the prompt that the engine holds.
+    queue: float = 0.0
+    prefill: float = 0.0
+    decode: float = 0.0
+    eviction: float = 0.0
+    affinity: float = 0.0
+    misses: float = 0.0
+    requests: float = 0.0  # How many the engine has.
+    work: float = 0.0  # Seconds of prefill, counted once.
+    starts_in: float = 0.0  # 0 if it had best be sent now.
+    chance: float = 0.0  # That it would be on time there.
 
 
 @dataclass(slots=True, eq=False)
@@ -45,10 +47,10 @@ class Ticket:
     only: Collection[Engine] | None = None  # If set, the request can go nowhere else.
     tried: Collection[Engine] = ()
     submitted_at: float = math.inf  # A retry gives the first attempt's, so that waits do not add up.
-    recallable: bool = False  # Whether the driver will allow a recall once the request is sent.
 
     state: State = State.NEW
     prompt: PromptView = _NO_PROMPT
+    promise: Promise = field(init=False)
     costs: Sequence[Cost] = ()  # For each candidate, when the choice was made.
     excluded: Collection[tuple[Engine, str]] = ()  # The other engines, each with the reason.
     dropped: Dropped | None = None

@@ -70,15 +70,6 @@ class PromptView:
                     held[ledger] = copy.reach
         return held, pinned
 
-    def held_past(self, position: float, but_for: Container[object]) -> bool:
-        """Whether some other cache may hold it beyond a token position. Quicker than `matches`."""
-        node = self._leaf
-        while node.end > position:
-            if any(not copy.evicted and ledger not in but_for for ledger, copy in node.copies.items()):
-                return True
-            node = node.parent
-        return False
-
     def homes(self) -> Container[object]:
         """The caches that hold or remember the most of it."""
         return self._leaf.copies or next((node.copies for node in self.path() if node.copies), ())
@@ -99,6 +90,12 @@ class PromptView:
         """Its last branch point: the tokens before that, and how many prompts have branched there."""
         fork = self._leaf.parent
         return (fork.end, fork.branches) if fork.hashes else (0.0, 0)
+
+    def group(self) -> int:
+        """A number that prompts share if most of their text is the same. Older texts have lower ones."""
+        return next(
+            (node.born for node in self.path() if 2 * node.parent.end < self.tokens), self._tree.requests
+        )
 
     def branches_on(self) -> dict[object, int]:
         """How many of those prompts each cache was given."""

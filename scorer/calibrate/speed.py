@@ -1,80 +1,125 @@
-"""How long an engine takes: a reference model of the work, times two factors learned from its replies.
+"""How long an engine takes, learned from the timing of its replies.
 
-The reference is an 8B model on one H100. Only its proportions matter, since the factors rescale it.
+Time is a sum of six kinds of work, each at its own rate. The rates start as those of an 8B model on one H100,
+and a Kalman filter follows their logarithms, so none can turn negative.
 """
 
-from typing import Final
+import math
+from collections.abc import Sequence
+from operator import mul
+from typing import Final, NamedTuple
 
-from scorer.outliers import Restraint
 from scorer.units import Seconds
 
-STEP_SECONDS: Final = 7e-3
+
+class Work(NamedTuple):
+    """Amounts of each kind of work, or the seconds that one unit of each takes."""
+
+    steps: float
+    experts: float  # The share of a sparse model's experts that a step's batch wakes.
+    sequences: float  # Decoded tokens.
+    context: float  # Tokens read by those.
+    tokens: float  # Prefilled.
+    attention: float  # Prefilled tokens, each times its position.
+
+
 STEP_TOKENS: Final = 8192
-TOKEN_SECONDS: Final = 30e-6
-ATTENTION_SECONDS: Final = 1e-9  # For each prefilled token, times its position.
-CONTEXT_SECONDS: Final = 50e-9  # For each token of context, in each decode step.
+REFERENCE: Final = Work(6.5e-3, 1.5e-3, 15e-6, 50e-9, 30e-6, 1e-9)
+_HALF_OF_EXPERTS: Final = 32  # The batch that wakes about half of them.
+_DECODE_KINDS: Final = 4
+_TYPICAL_STEP: Final = Work(1, 0.3, 16, 100_000, 0, 0)
+_TYPICAL_PROMPT: Final = Work(0, 0, 0, 0, 8192, 8192**2 / 2)
 
-# From a small model on the fastest GPU to a large one on a CPU.
-_FASTEST, _SLOWEST = 0.1, 100.0
-_CONVINCING_SECONDS: Final = 3.0
-_NOISE: Final = 1.2
-_MEMORY: Final = 0.98
-_FADING: Final = 0.95
-_GUESS_SECONDS: Final = 0.1
-# One stalled reply must not make an engine look slow for long.
-_LARGEST_SURPRISE: Final = 8.0
-_LARGEST_STEP: Final = 1.15
+# Variances of the logarithms: of all rates together, of prefill against decode, and of each rate alone.
+_DOUBT_OF_ALL, _DOUBT_OF_PHASE, _DOUBT_OF_EACH = 1.0, 0.5, Work(0.3, 2.0, 1.0, 0.3, 0.3, 0.3)
+_DRIFT: Final = 1e-5  # The share of that doubt which returns with each sample.
+_DOUBT_AFTER_CHANGE: Final = 0.02
+_NOISE: Final = 0.15
+_JITTER_SECONDS: Final = 0.02
+_MOST_DEVIATIONS: Final = 3.0
+_FASTEST, _SLOWEST = 1e-3, 1e3
+_CONVINCING_SAMPLES: Final = 8
+_ALIKE: Final = 1.2
+_FADING: Final = 0.9
+_PRIOR: Final = [
+    [
+        _DOUBT_OF_ALL
+        + _DOUBT_OF_PHASE * ((row < _DECODE_KINDS) == (column < _DECODE_KINDS))
+        + own * (row == column)
+        for column in range(len(REFERENCE))
+    ]
+    for row, own in enumerate(_DOUBT_OF_EACH)
+]
 
 
-def prefill_work(cached: float, tokens: float) -> float:
-    """Reference seconds to prefill a prompt from position `cached` on."""
-    return (tokens - cached) * (TOKEN_SECONDS + ATTENTION_SECONDS / 2 * (tokens + cached))
+def experts_woken(batch: float) -> float:
+    return batch / (batch + _HALF_OF_EXPERTS)
 
 
-class Slowness:
-    """An engine's seconds per reference second, for prefill and for decode."""
+class Speed:
+    def __init__(self, rates: Work = REFERENCE) -> None:
+        self._covariance, self._samples, self._last_surprise = _PRIOR, 0.0, 0.0
+        self.assume(rates)
 
-    def __init__(self, prefill: float = 1.0, decode: float = 1.0, fixed: bool = False) -> None:
-        self.fixed = fixed
-        self.prefill, self.decode = prefill, decode
-        self.observed_seconds = 0.0
-        self._prefill_seen = self._decode_seen = _GUESS_SECONDS
-        self._prefill_steps, self._decode_steps = Restraint(_LARGEST_STEP), Restraint(_LARGEST_STEP)
+    def assume(self, rates: Sequence[float]) -> None:
+        self.rates = Work(*(
+            min(max(rate, _FASTEST * usual), _SLOWEST * usual)
+            for rate, usual in zip(rates, REFERENCE, strict=True)
+        ))  # fmt: skip
+        # How many times as long as the reference it takes.
+        self.prefill: float = sum(map(mul, _TYPICAL_PROMPT, self.rates)) / _REFERENCE_PROMPT
+        self.decode: float = sum(map(mul, _TYPICAL_STEP, self.rates)) / _REFERENCE_STEP
 
-    def assume(self, prefill: float, decode: float) -> None:
-        self.prefill, self.decode = prefill, decode
+    def prefill_seconds(self, cached: float, tokens: float) -> float:
+        rates = self.rates
+        return (tokens - cached) * (rates.tokens + rates.attention / 2 * (tokens + cached))
 
-    def differs_from(self, usual: "Slowness") -> bool:
+    def step_seconds(self, batch: float, context: float) -> float:
+        fixed, experts, sequence, token, _, _ = self.rates
+        return fixed + experts * batch / (batch + _HALF_OF_EXPERTS) + sequence * batch + token * context
+
+    def differs_from(self, usual: "Speed") -> bool:
         """Like engines must cost exactly alike, or noise would decide between them."""
-        return self.observed_seconds > _CONVINCING_SECONDS and not (
-            1 / _NOISE < self.prefill / usual.prefill < _NOISE
-            and 1 / _NOISE < self.decode / usual.decode < _NOISE
+        return self._samples >= _CONVINCING_SAMPLES and not (
+            1 / _ALIKE < self.prefill / usual.prefill < _ALIKE
+            and 1 / _ALIKE < self.decode / usual.decode < _ALIKE
         )
 
     def fade(self) -> None:
-        """Some twenty scrapes of an idle engine undo the evidence that it differs from the pool."""
-        self.observed_seconds = _FADING * min(self.observed_seconds, 3 * _CONVINCING_SECONDS)
-        self._prefill_seen = max(_GUESS_SECONDS, _FADING * self._prefill_seen)
-        self._decode_seen = max(_GUESS_SECONDS, _FADING * self._decode_seen)
+        """A dozen scrapes of an idle engine undo the evidence that it differs from the pool."""
+        self._samples = _FADING * min(self._samples, 4 * _CONVINCING_SAMPLES)
 
-    def learn(self, seconds: Seconds, prefill: float, decode: float) -> None:
-        """`seconds` went on this much reference work. Each factor takes its share of the surprise."""
-        expected = prefill * self.prefill + decode * self.decode
-        if expected <= 0 or self.fixed:
+    def learn(self, seconds: Seconds, work: Work) -> None:
+        parts = list(map(mul, work, self.rates))
+        expected = sum(parts)
+        if expected <= 0 or seconds <= 0:
             return
-        self.observed_seconds += seconds
-        surprise = min(seconds / expected, _LARGEST_SURPRISE) - 1
-        share = prefill * self.prefill / expected
-        prefill_seen = self._prefill_seen * _MEMORY**share + prefill
-        decode_seen = self._decode_seen * _MEMORY ** (1 - share) + decode
-        to_prefill = _bounded(self.prefill * (1 + surprise * prefill / prefill_seen))
-        to_decode = _bounded(self.decode * (1 + surprise * decode / decode_seen))
-        self.prefill = self._prefill_steps.limit(to_prefill, self.prefill)
-        self.decode = self._decode_steps.limit(to_decode, self.decode)
-        # A sample that was not believed must not weigh against the later ones.
-        if self.prefill == to_prefill and self.decode == to_decode:
-            self._prefill_seen, self._decode_seen = prefill_seen, decode_seen
+        shares, surprise = [part / expected for part in parts], math.log(seconds / expected)
+        spreads = [sum(map(mul, row, shares)) for row in self._covariance]
+        noise = (_NOISE + _JITTER_SECONDS / max(seconds, expected)) ** 2
+        variance = noise + sum(map(mul, shares, spreads))
+        # One stalled reply moves little. A second like it shows a real change, so the doubt returns.
+        excess, drift = surprise**2 / (_MOST_DEVIATIONS**2 * variance), _DRIFT
+        if excess > 1:
+            variance *= excess
+            drift = _DOUBT_AFTER_CHANGE if surprise * self._last_surprise > 0 else _DRIFT
+        self._last_surprise = surprise if excess > 1 else 0.0
+        self._samples += 1
+        self.assume(
+            [
+                rate * math.exp(spread * surprise / variance)
+                for rate, spread in zip(self.rates, spreads, strict=True)
+            ]
+        )
+        # Doubt about work that never occurs must not grow without end.
+        self._covariance = [
+            [
+                (1 - drift) * (old - spread * other / variance) + drift * first
+                for old, other, first in zip(row, spreads, prior, strict=True)
+            ]
+            for row, spread, prior in zip(self._covariance, spreads, _PRIOR, strict=True)
+        ]
 
 
-def _bounded(factor: float) -> float:
-    return _FASTEST if factor < _FASTEST else _SLOWEST if factor > _SLOWEST else factor
+_REFERENCE_STEP: Final = sum(map(mul, _TYPICAL_STEP, REFERENCE))
+_REFERENCE_PROMPT: Final = sum(map(mul, _TYPICAL_PROMPT, REFERENCE))

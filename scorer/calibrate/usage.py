@@ -4,7 +4,6 @@ A count that the request rules out is dropped. One that is merely far from the u
 unless an earlier reply bears it out.
 """
 
-import math
 from typing import Final
 
 from scorer.cache.view import PromptView
@@ -14,7 +13,6 @@ from scorer.outliers import Ceiling
 _MOST_TOKENS: Final = 1 << 24
 _UNSURPRISING_OUTPUT: Final = 2048
 _UNSURPRISING_PROMPT: Final = 8192
-_MEMORY: Final = 0.98
 
 
 class UsageCheck:
@@ -37,17 +35,3 @@ class UsageCheck:
             most = min(most, request.max_tokens + _UNSURPRISING_OUTPUT)
         output = int(self._outputs.limit(output)) if output and 0 < output <= most else None
         return Usage(tokens, cached, output)
-
-
-class OutputLengths:
-    def __init__(self) -> None:
-        self.mean = 256.0
-        self._mean_square = 2 * self.mean**2
-
-    def learn(self, tokens: int) -> None:
-        self.mean += (1 - _MEMORY) * (tokens - self.mean)
-        self._mean_square += (1 - _MEMORY) * (tokens**2 - self._mean_square)
-
-    def held(self, max_tokens: int | None) -> float:
-        """The output that a running request holds, on average. Long replies stay longer, so count more."""
-        return min(self._mean_square / (2 * self.mean), self.mean, (max_tokens or math.inf) / 2)

@@ -6,13 +6,14 @@ from scorer.engine import Engine
 from scorer.tickets import Ticket
 
 
+def serves(engine: Engine, model: str | None) -> bool:
+    return model is None or engine.models is None or model in engine.models
+
+
 def able(ticket: Ticket, engines: Sequence[Engine]) -> list[Engine]:
     model, tried = ticket.request.model, ticket.tried
-    ready = [
-        engine
-        for engine in (engines if ticket.only is None else ticket.only)
-        if engine.ready and (model is None or engine.models is None or model in engine.models)
-    ]
+    among = engines if ticket.only is None else ticket.only
+    ready = [engine for engine in among if engine.ready and serves(engine, model)]
     return [engine for engine in ready if engine not in tried] if tried else ready
 
 
@@ -31,25 +32,17 @@ def preferred(ticket: Ticket, engines: list[Engine]) -> list[Engine]:
     return [engine for engine in best if engine.context_limit >= enough]
 
 
-def is_confined(ticket: Ticket, engines: Sequence[Engine]) -> bool:
-    """Whether a priced request cannot go to every sound engine of its model."""
-    if ticket.only is not None or len(ticket.costs) == len(engines):
-        return ticket.only is not None
-    return len(ticket.costs) < sum(not engine.avoided for engine in able(ticket, engines))
-
-
 def exclusions(ticket: Ticket, engines: Sequence[Engine]) -> list[tuple[Engine, str]]:
     priced = {cost.engine for cost in ticket.costs}
     return [(engine, _why_not(engine, ticket)) for engine in engines if engine not in priced]
 
 
 def _why_not(engine: Engine, ticket: Ticket) -> str:
-    model = ticket.request.model
     if not engine.ready:
         return "not ready"
     if ticket.only is not None and engine not in ticket.only:
         return "the request is bound to other pods"
-    if model is not None and engine.models is not None and model not in engine.models:
+    if not serves(engine, ticket.request.model):
         return "does not serve the model"
     if engine in ticket.tried:
         return "already tried"

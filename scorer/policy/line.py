@@ -1,61 +1,81 @@
-"""The waiting line. A request that no suitable engine can start waits here, and not in an engine.
+"""The waiting line: its order, its limits, and who gives way when it is full.
 
-An engine serves first come, first served; the line lets the cheapest go first, and chooses each
-request's engine only when it leaves. When a request's patience runs out it is overdue, and is sent anyway.
+Within a rank, requests that can still be on time go first, led by the most value for the engine's time. The
+late follow in order of arrival, until they are overdue and go to the front. Background requests are late from
+the start, and those that share most of their prompt stand together.
 """
 
 import math
 from bisect import bisect_left, insort
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from itertools import count
+from collections import Counter
+from dataclasses import dataclass, field
+from enum import IntEnum, auto
 from operator import attrgetter
 from typing import Final
 
+from scorer.calibrate.demand import Rank
+from scorer.classes import Tenant
 from scorer.engine import Engine
-from scorer.events import LineFull
-from scorer.policy.candidates import is_confined
-from scorer.policy.cost import Pricer, choose
-from scorer.policy.triage import Triage
 from scorer.settings import Settings
-from scorer.tickets import Cost, Ticket
+from scorer.tickets import Ticket
 
-# Waiting this long makes a request look half as costly. Patience, not this, bounds the wait.
-_AGEING_SECONDS: Final = 90.0
-_LOOK_AGAIN_SECONDS: Final = 0.5
-_MOST_PASSED_OVER: Final = 6.0
-_ATTACHED_WEIGHT: Final = 0.05
-_MOST_SHARERS: Final = 8
-_SOON: Final = 1e-6
+
+class Stage(IntEnum):
+    FOLLOWING = auto()
+    OVERDUE = auto()
+    ON_TIME = auto()
+    LATE = auto()
 
 
 @dataclass(slots=True, eq=False)
-class _Place:
+class Place:
     ticket: Ticket
-    rank: tuple[float, int]
-    deadline: tuple[float, int]
-    service: float
+    serial: int
+    seconds: float  # Of engine time that it needs.
+    stage: Stage
+    group: int  # Shared by requests whose prompts are mostly the same.
+    key: tuple[Rank, Stage, float, int] = field(init=False)
+    # What its last quote said. The line only carries these.
     wants: Engine | None = None
-    weight: float = 1.0  # How much its being unable to start says about the requests behind it.
-    look_at: float = -math.inf  # Until then it is passed over, unless `wants` was busy and no longer is.
+    booked_until: float = 0.0
+    work: float = 0.0
+    look_at: float = -math.inf
+
+    def __post_init__(self) -> None:
+        self.stage_as(self.stage)
+
+    def stage_as(self, stage: Stage) -> None:
+        ticket, self.stage = self.ticket, stage
+        order = ticket.submitted_at
+        if stage is Stage.ON_TIME:
+            order = self.seconds / ticket.promise.value
+        elif stage is Stage.LATE and ticket.request.service_class.background:
+            order = self.group
+        self.key = (ticket.promise.flow.rank, stage, order, self.serial)
 
 
-_rank: Final = attrgetter("rank")
-_deadline: Final = attrgetter("deadline")
+@dataclass(slots=True, eq=False)
+class _Holding:
+    """One tenant's part of the line."""
+
+    share: float = 0.0  # Of both limits, over its weight.
+    places: list[Place] = field(default_factory=list)
+
+
+_key: Final = attrgetter("key")
+_share: Final = attrgetter("share")
 
 
 class Line:
-    def __init__(self, settings: Settings, engines: Sequence[Engine], triage: Triage, pricer: Pricer) -> None:
-        self.wake_at = math.inf
+    def __init__(self, settings: Settings) -> None:
         self.held_bytes = 0
-        self.elsewhere: Mapping[str | None, float] = {}
-        self._settings, self._engines, self._triage, self._pricer = settings, engines, triage, pricer
-        self._places: dict[Ticket, _Place] = {}
-        self._by_rank: list[_Place] = []
-        self._by_deadline: list[_Place] = []
-        self._models: dict[str | None, list[float]] = {}  # Each one's requests and seconds of work.
-        self._serial = count()
-        self._changed = self._idled = False
+        self.ordered: list[Place] = []
+        self.models: Counter[str | None] = Counter()
+        self._settings = settings
+        self._places: dict[Ticket, Place] = {}
+        self._holdings: dict[str, _Holding] = {}
+        self._groups: dict[int, dict[Place, None]] = {}
+        self._seconds: dict[tuple[str | None, bool], float] = {}  # By model, and whether in the background.
 
     def __len__(self) -> int:
         return len(self._places)
@@ -63,126 +83,73 @@ class Line:
     def __contains__(self, ticket: Ticket) -> bool:
         return ticket in self._places
 
-    def wants_any_room(self) -> bool:
-        """Whether some waiting request would take whichever engine had room."""
-        return any(place.weight == 1 for place in self._by_rank)
+    def by_class(self) -> dict[str, int]:
+        return Counter(ticket.request.service_class.name for ticket in self._places)
 
-    def work(self) -> dict[str | None, float]:
-        return {model: totals[1] for model, totals in self._models.items()}
+    def seconds_beside(self, ticket: Ticket) -> float:
+        """The engine time needed by the requests that wait for its model, in the foreground if it is."""
+        return self._seconds.get((ticket.request.model, ticket.request.service_class.background), 0.0)
 
-    def set_elsewhere(self, work: Mapping[str | None, float]) -> None:
-        self.elsewhere = work
+    def has_room_for(self, ticket: Ticket) -> bool:
+        return self._settings.has_room_to_wait(len(self), self.held_bytes, ticket.request.body_bytes)
 
-    def join(self, ticket: Ticket, costs: Sequence[Cost], best: Cost, now: float) -> bool:
-        """False if the request has no patience, and is overdue already."""
-        settings = self._settings
-        service = self._triage.service(ticket, best)
-        fair_wait = self._triage.fair_wait(self._waiting_work(ticket.request.model), costs, now)
-        patience = self._triage.patience(service, best, fair_wait)
-        deadline = ticket.submitted_at + min(settings.max_wait, patience)
-        if deadline <= now:
-            return False
-        if not settings.has_room_to_wait(len(self), self.held_bytes, ticket.request.body_bytes):
-            raise LineFull
-        serial = next(self._serial)
-        rank = math.log2(best.work / _sharers(ticket) + _SOON) + ticket.submitted_at / _AGEING_SECONDS
-        if "cheapest-first" in settings.without:
-            rank = ticket.submitted_at
-        place = self._places[ticket] = _Place(ticket, (rank, serial), (deadline, serial), service)
-        insort(self._by_rank, place, key=_rank)
-        insort(self._by_deadline, place, key=_deadline)
-        self._account(place, 1)
-        self._put_off(place, costs, best, now)
-        self.wake_at = min(self.wake_at, deadline, place.look_at)
-        return True
+    def join(self, place: Place) -> None:
+        self._places[place.ticket] = place
+        holding = self._holdings.setdefault(place.ticket.request.tenant.id, _Holding())
+        for places in (self.ordered, holding.places):
+            insort(places, place, key=_key)
+        self._groups.setdefault(place.group, {})[place] = None
+        self._account(place, holding, 1)
 
-    def leave(self, ticket: Ticket) -> None:
-        place = self._places.pop(ticket)
-        del self._by_rank[bisect_left(self._by_rank, place.rank, key=_rank)]
-        del self._by_deadline[bisect_left(self._by_deadline, place.deadline, key=_deadline)]
-        self._account(place, -1)
-        if not self._places:
-            self.wake_at = math.inf
+    def leave(self, ticket: Ticket) -> Place:
+        place, holding = self._places.pop(ticket), self._holdings[ticket.request.tenant.id]
+        for places in (self.ordered, holding.places):
+            del places[bisect_left(places, place.key, key=_key)]
+        del self._groups[place.group][place]
+        if not self._groups[place.group]:
+            del self._groups[place.group]
+        self._account(place, holding, -1)
+        return place
 
-    def engine_changed(self, engine: Engine) -> None:
-        """The engine may have room for more than it had."""
-        self._changed = True
-        self._idled = self._idled or not engine.load.in_flight
+    def restage(self, place: Place, stage: Stage) -> None:
+        self.leave(place.ticket)
+        place.stage_as(stage)
+        self.join(place)
 
-    def send_overdue(self, ticket: Ticket, costs: Sequence[Cost], now: float) -> Cost:
-        return self._triage.overdue(ticket, costs, self._waiting_work(ticket.request.model), now)
+    def bring_forward(self, group: int) -> None:
+        """Their shared text is being prefilled, so they cost little now and would cost much later."""
+        for place in [each for each in self._groups.get(group, ()) if each.stage is not Stage.ON_TIME]:
+            place.look_at = -math.inf
+            self.restage(place, Stage.FOLLOWING)
 
-    def due(self, now: float) -> Iterator[tuple[Ticket, Cost | None]]:
-        """Those that leave now, with their engines. The caller places each before it asks for the next."""
-        if not self._places or (not self._changed and now < self.wake_at):
-            return
-        while self._places and self._by_deadline[0].deadline[0] <= now:
-            ticket = self._by_deadline[0].ticket
-            costs = self._pricer.quote(ticket, now)
-            best = self.send_overdue(ticket, costs, now) if costs else None
-            self.leave(ticket)
-            yield ticket, best
-        self.wake_at = now + _LOOK_AGAIN_SECONDS
-        yield from self._start_cheapest(now)
-        self._changed = self._idled = False
-        if not self._places:
-            self.wake_at = math.inf
-            return
-        openings = [engine.load.opens_at + _SOON for engine in self._engines if engine.load.opens_at > now]
-        self.wake_at = min(self.wake_at, self._by_deadline[0].deadline[0], *openings)
+    def follow_ranks(self) -> None:
+        for place in self.ordered:
+            if place.key[0] != (rank := place.ticket.promise.flow.rank):
+                place.key = (rank, *place.key[1:])
+        for places in (self.ordered, *(holding.places for holding in self._holdings.values())):
+            places.sort(key=_key)
 
-    def _start_cheapest(self, now: float) -> Iterator[tuple[Ticket, Cost | None]]:
-        opened = {engine for engine in self._engines if engine.load.opens_at <= now and engine.ready}
-        if not opened and any(engine.ready for engine in self._engines):
-            return
-        # Once a few that could go anywhere cannot start, neither can the costlier ones behind them.
-        chances = dict.fromkeys(self._models, _MOST_PASSED_OVER)
-        position = 0
-        while position < len(self._by_rank) and chances:
-            place = self._by_rank[position]
-            ticket, model = place.ticket, place.ticket.request.model
-            position += 1
-            if model not in chances:
-                continue
-            if now >= place.look_at or place.wants in opened or self._idled:
-                costs = self._pricer.quote(ticket, now)
-                best = choose(costs) if costs else None
-                if best is None or not best.starts_in:
-                    position -= 1
-                    self.leave(ticket)
-                    yield ticket, best
-                    if best and best.engine.load.opens_at > now:
-                        opened.discard(best.engine)
-                        if not opened:
-                            return
-                    continue
-                self._put_off(place, costs, best, now)
-            if place.look_at < self.wake_at:
-                self.wake_at = place.look_at
-            chances[model] -= place.weight
-            if chances[model] <= 0:
-                del chances[model]
+    def gives_way_to(self, tenant: Tenant, body_bytes: int = 0, rank: Rank | None = None) -> Ticket | None:
+        """The last request of the heaviest tenant, if that is another, or the request is of a lower rank."""
+        heaviest, own = max(self._holdings.values(), key=_share, default=None), self._holdings.get(tenant.id)
+        if heaviest and heaviest.share > (own.share if own else 0.0) + self._share_of(tenant, body_bytes):
+            return heaviest.places[-1].ticket
+        return own.places[-1].ticket if own and rank is not None and own.places[-1].key[0] > rank else None
 
-    def _put_off(self, place: _Place, costs: Sequence[Cost], best: Cost, now: float) -> None:
-        place.wants = best.engine if best.engine.load.opens_at > now else None
-        place.look_at = now + min(best.starts_in + _SOON, _LOOK_AGAIN_SECONDS)
-        attached = 2 * best.prefill < max([cost.prefill for cost in costs]) or best.hold
-        place.weight = _ATTACHED_WEIGHT if attached or is_confined(place.ticket, self._engines) else 1.0
+    def _share_of(self, tenant: Tenant, body_bytes: int) -> float:
+        limits = self._settings
+        return (1 / (limits.max_waiting + 1) + body_bytes / (limits.max_waiting_bytes + 1)) / tenant.weight
 
-    def _waiting_work(self, model: str | None) -> float:
-        here = self._models[model][1] if model in self._models else 0.0
-        return here + self.elsewhere.get(model, 0.0)
-
-    def _account(self, place: _Place, change: int) -> None:
-        self.held_bytes += change * place.ticket.request.body_bytes
-        totals = self._models.setdefault(place.ticket.request.model, [0, 0.0])
-        totals[0] += change
-        totals[1] += change * place.service
-        if not totals[0]:
-            del self._models[place.ticket.request.model]
-
-
-def _sharers(ticket: Ticket) -> float:
-    """A prefix that several requests have asked for repays its prefill several times."""
-    shared, branches = ticket.prompt.fork()
-    return min(max(1, branches), _MOST_SHARERS) if 2 * shared > ticket.prompt.tokens else 1
+    def _account(self, place: Place, holding: _Holding, change: int) -> None:
+        request = place.ticket.request
+        self.held_bytes += change * request.body_bytes
+        holding.share += change * self._share_of(request.tenant, request.body_bytes)
+        kind = (request.model, request.service_class.background)
+        self._seconds[kind] = self._seconds.get(kind, 0.0) + change * place.seconds
+        self.models[request.model] += change
+        if not holding.places:
+            del self._holdings[request.tenant.id]
+        if not self.models[request.model]:
+            del self.models[request.model]
+            for background in (False, True):
+                self._seconds.pop((request.model, background), None)

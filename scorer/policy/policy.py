@@ -2,81 +2,99 @@
 
 from collections.abc import Sequence
 
-from scorer.calibrate.speed import Slowness
-from scorer.calibrate.usage import OutputLengths
+from scorer.calibrate.demand import Demand
+from scorer.calibrate.outputs import OutputLengths
+from scorer.calibrate.reuse import Reuse
+from scorer.calibrate.speed import Speed
 from scorer.engine import Engine
+from scorer.policy.admission import Gate
 from scorer.policy.affinity import Affinity
-from scorer.policy.cost import Pricer, cheapest, choose
+from scorer.policy.candidates import preferred
+from scorer.policy.cost import Bookings, Pricer, cheapest
+from scorer.policy.deadlines import Deadlines
 from scorer.policy.line import Line
-from scorer.policy.recall import Recaller
-from scorer.policy.reuse import Reuse
-from scorer.policy.triage import Triage
+from scorer.policy.misses import promise_to
+from scorer.policy.shares import Shares
+from scorer.policy.turns import Turns
 from scorer.settings import Settings
 from scorer.tickets import Cost, Ticket
 
 
 class Policy:
     def __init__(
-        self, settings: Settings, engines: Sequence[Engine], outputs: OutputLengths, pool: Slowness
+        self, settings: Settings, engines: Sequence[Engine], outputs: OutputLengths, pool: Speed
     ) -> None:
         """`engines` is the scheduler's own list, which changes with the pool."""
-        self._settings, self._engines, self._turn = settings, engines, 0
-        self._reuse, self._affinity = Reuse(), Affinity(pool)
-        self._pricer = Pricer(settings, engines, self._affinity, self._reuse, outputs, pool)
-        self.triage = Triage(settings, self._pricer, outputs)
-        self.line = Line(settings, engines, self.triage, self._pricer)
-        self.recaller = Recaller(engines, outputs, self._pricer, self.line)
+        self._settings, self._outputs, self._turn = settings, outputs, 0
+        self._demand, self._reuse, self._affinity, self._shares = Demand(), Reuse(), Affinity(pool), Shares()
+        self._pricer = Pricer(self._affinity, self._reuse, Gate(self._demand, self._reuse, outputs), pool)
+        self.line = Line(settings)
+        deadlines = Deadlines(settings, engines, self.line, self._demand, self._reuse)
+        self.turns = Turns(engines, self.line, deadlines, self._pricer, self._shares, self._demand)
 
     def adding(self, engine: Engine) -> None:
         self._affinity.add(engine)
 
     def removed(self, engine: Engine) -> None:
-        for part in (self._affinity, self._reuse, self.recaller):
-            part.drop(engine)
-        self.line.engine_changed(engine)
+        self._affinity.drop(engine)
+        self._reuse.drop(engine.cache)
 
     def scraped(self, engine: Engine, now: float) -> None:
-        self._reuse.assess(engine, now)
-        self._affinity.scraped(engine, len(self._engines))
-        if self._settings.recalls:
-            self.recaller.scraped(engine)
+        self._reuse.assess(engine.cache, now)
+        self._affinity.scraped(engine)
+        self._shares.review(now)
+
+    def entered(self, ticket: Ticket, now: float) -> None:
+        prompt, flow = ticket.prompt, self._shares.flow(ticket.request, now)
+        outputs = self._outputs.like(ticket.request, prompt.tokens)
+        objective = self._settings.objective
+        ticket.promise = promise_to(prompt, flow, ticket.submitted_at, objective, outputs, self._demand)
+        if ticket.promise.value:
+            self._demand.arrived(now)
 
     def choose(self, ticket: Ticket, able: list[Engine], now: float) -> Cost | None:
-        """Where a new request goes now, or None if it has joined the line."""
-        self._pricer.learn_arrival(now)
-        costs = self._pricer.quote(ticket, now, able)
-        if self._settings.policy != "default":
-            self._turn += 1
-            turn = self._turn % len(costs)
-            if self._settings.policy == "round-robin":
-                return costs[turn]
-            return min([*costs[turn:], *costs[:turn]], key=lambda cost: cost.engine.load.in_flight)
-        if not self._settings.max_wait:
-            return cheapest(costs)
-        if not (best := choose(costs)).starts_in:
-            return best
-        return (
-            None if self.line.join(ticket, costs, best, now) else self.line.send_overdue(ticket, costs, now)
-        )
+        """Where a new request goes now, or None if it waits."""
+        rule, generates = self._settings.policy, ticket.request.generates
+        if rule == "default" and generates and now < ticket.submitted_at + self._settings.max_wait:
+            return self.turns.arrive(ticket, able, now)
+        engines = preferred(ticket, able)
+        if rule == "default" and generates:
+            ticket.costs = self._pricer.costs(ticket, engines, Bookings(), True, now)
+            return cheapest(ticket.costs)
+        costs = ticket.costs = self._pricer.without_misses(ticket, engines, {}, now)
+        self._turn += 1
+        turn = self._turn % len(costs)
+        if rule == "round-robin":
+            return costs[turn]
+        return min([*costs[turn:], *costs[:turn]], key=lambda cost: cost.engine.load.in_flight)
 
-    def adopt(self, ticket: Ticket, engine: Engine, overdue: bool, now: float) -> Cost:
-        if overdue:
-            self.triage.queue_overdue(ticket, engine)
-        return self._pricer.costs(ticket, [engine], now)[0]
+    def adopt(self, ticket: Ticket, engine: Engine, now: float) -> Cost:
+        return self._pricer.without_misses(ticket, [engine], {}, now)[0]
 
     def placing(self, ticket: Ticket, best: Cost, now: float) -> None:
         """The engine's cache and load do not show the request yet."""
-        self.triage.placed(ticket, best)
-        self._affinity.placed(ticket.prompt, best.engine)
-        self._reuse.learn(ticket.prompt, now)
+        prompt, promise = ticket.prompt, ticket.promise
+        if not ticket.request.generates:
+            return
+        seconds = best.engine.load.engine_seconds(prompt.tokens, best.matched, promise.outputs.mean)
+        self._shares.charge(ticket.request, seconds, now)
+        if promise.value:
+            self._demand.learn_size(prompt.tokens + promise.outputs.mean, seconds)
+        # A placement that was decided elsewhere has no costs, and its wait is unknown.
+        if ticket.costs and (left := promise.first_token_by - now - best.work) > 0:
+            waited = now - ticket.submitted_at
+            self._demand.learn_wait(promise.flow.rank, waited / (waited + left), promise.value, now)
+        self._affinity.placed(prompt, best.engine)
+        self._reuse.learn(prompt, now)
 
     def placed(self, ticket: Ticket, engine: Engine, now: float) -> None:
-        self._reuse.placed(engine, ticket.prompt.tokens - ticket.predicted_tokens, now)
+        self._reuse.placed(engine.cache, ticket.prompt.tokens - ticket.predicted_tokens, now)
 
-    def finished(self, ticket: Ticket) -> None:
-        if engine := ticket.engine:
-            self.triage.finished(ticket, engine)
-            self.recaller.set_movable(ticket, False)
-            self.line.engine_changed(engine)
-        elif ticket in self.line:
-            self.line.leave(ticket)
+    def finished(self, ticket: Ticket, output: float, now: float) -> None:
+        if not (engine := ticket.engine):
+            self.turns.forget(ticket)
+        elif ticket.request.generates:
+            tokens, seconds = ticket.prompt.tokens, engine.load.engine_seconds
+            charged = seconds(tokens, tokens, ticket.promise.outputs.mean)
+            self._shares.charge(ticket.request, seconds(tokens, tokens, output) - charged, now)
+            self.turns.engine_changed(engine)

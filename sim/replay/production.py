@@ -1,8 +1,11 @@
 """Drives the production scheduler, telling it only what a live router would know."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import cache
 from typing import Final, NamedTuple
 
+from scorer.classes import ServiceClass, Tenant
 from scorer.engine import Engine as View
 from scorer.events import LineFull, Outcome, Request, Scrape, Usage
 from scorer.scheduler import Scheduler
@@ -12,6 +15,7 @@ from sim.engine.scheduler import Engine
 from sim.replay.prompts import MODEL, prompts_of
 from sim.scenario.job import Job, Router
 from sim.scenario.setup import Feedback, Setup
+from sim.traces.mixing import TrafficClass
 from sim.traces.trace import Trace
 
 _SAMPLES_PER_TURNOVER: Final = 10
@@ -25,11 +29,17 @@ class LedgerSize(NamedTuple):
     tokens: float
 
 
+@cache
+def service_class_of(traffic: TrafficClass) -> ServiceClass:
+    """A replay counts priorities as vLLM does, lowest first."""
+    return ServiceClass(traffic.name, -(traffic.priority or 0), traffic.objective, traffic.background)
+
+
 class Production(Router):
     scrape_interval = 1.0
 
     def __init__(self, trace: Trace, setup: Setup, engines: list[Engine], settings: Settings) -> None:
-        self.scheduler = Scheduler(settings)
+        self.scheduler = Scheduler(replace(settings, objective=setup.slo))
         self.ledger_sizes: list[LedgerSize] = []
         self._setup, self._engines = setup, engines
         self._prompts = prompts_of(trace, setup.seed)
@@ -46,9 +56,21 @@ class Production(Router):
     def wake_at(self) -> float:
         return self.scheduler.wake_at
 
+    def request_of(self, job: Job) -> Request:
+        """A class's priority is the operator's word, and a record's own is its client's."""
+        chain, traffic_class = self._prompts.chain(job.number), job.traffic_class
+        return Request(
+            chain,
+            MODEL,
+            job.stream,
+            body_bytes=chain.size,
+            service_class=service_class_of(traffic_class),
+            tenant=Tenant(job.request.tenant or ""),
+            urgency=-job.request.priority if traffic_class.priority is None else 0,
+        )
+
     def submit(self, job: Job, now: float) -> bool:
-        chain = self._prompts.chain(job.number)
-        ticket = Ticket(Request(chain, MODEL, job.stream, body_bytes=chain.size), recallable=True)
+        ticket = Ticket(self.request_of(job))
         try:
             placed = self.scheduler.submit(ticket, now)
         except LineFull:
@@ -60,17 +82,16 @@ class Production(Router):
         return placed
 
     def due(self, now: float) -> Sequence[Job]:
-        scheduler = self.scheduler
-        if scheduler.settled:
+        if self.scheduler.settled:
             return ()
-        jobs = [self._placed(self._jobs[ticket], ticket) for ticket in scheduler.due(now)]
-        while recall := scheduler.recall(now):
-            old, view = recall
-            job = self._jobs.pop(old)
-            scheduler.finish(old, now, Outcome.REFUSED)
-            ticket = self._tickets[job] = Ticket(old.request)
-            scheduler.adopt(ticket, view, now)
-            jobs.append(self._placed(job, ticket))
+        jobs = []
+        for ticket in self.scheduler.due(now):
+            jobs.append(job := self._jobs[ticket])
+            if ticket.engine:
+                self._placed(job, ticket)
+            else:
+                job.refused, job.retry_after = True, _LINE_FULL_RETRY_AFTER
+                self._end(job, now, Outcome.REFUSED, Usage())
         return jobs
 
     def scrape(self, now: float) -> None:
@@ -110,11 +131,9 @@ class Production(Router):
         self.scheduler.scraped(self._views[pod], self._late[pod], now)
         self._late[pod] = self._read(pod, now)
 
-    def _placed(self, job: Job, ticket: Ticket) -> Job:
+    def _placed(self, job: Job, ticket: Ticket) -> None:
         assert ticket.engine
-        self.scheduler.set_movable(ticket, ticket.recallable)
         job.pod, job.predicted_tokens = self._pods[ticket.engine.name], ticket.predicted_tokens
-        return job
 
     def _read(self, pod: int, now: float) -> Scrape:
         engine = self._engines[pod]

@@ -10,6 +10,7 @@ from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
+from scorer.classes import ServiceClass, Tenant
 from scorer.events import LineFull, NoEngine, Outcome, Request, Scrape, Usage
 from scorer.prompt.chain import cut
 from scorer.scheduler import Scheduler
@@ -21,6 +22,13 @@ MAX_WAIT = 20.0
 picks = st.integers(0, 1000)
 pieces = st.integers(0, len(PIECES) - 1).map(lambda index: PIECES[index])
 counts = st.none() | st.integers(0, 200_000)
+
+CLASSES = [
+    ServiceClass(),
+    ServiceClass("first", 1),
+    ServiceClass("brief", refuse_after=2),
+    ServiceClass("batch", background=True),
+]
 
 
 def queue_of(ledger):
@@ -52,15 +60,6 @@ class Events(RuleBasedStateMachine):
             assert self.now - ticket.submitted_at <= MAX_WAIT + 1e-6
             if ticket.engine is None:
                 self.end(ticket, Outcome.REFUSED)
-        for ticket in self.open:
-            scheduler.set_movable(ticket, ticket.recallable)
-        while move := scheduler.recall(self.now):
-            ticket, engine = move
-            assert ticket.recallable
-            assert ticket.state is State.PLACED
-            self.end(ticket, Outcome.REFUSED)
-            self.open.append(Ticket(Request(ticket.request.chain)))
-            scheduler.adopt(self.open[-1], engine, self.now)
         assert scheduler.wake_at > self.now
 
     def end(self, ticket, outcome, *usage):
@@ -95,12 +94,16 @@ class Events(RuleBasedStateMachine):
             self.texts.append(text[:400_000])
             span = (len(earlier), len(earlier) + len(reply)) if form == "turn" else None
             chain = None if form == "unreadable" else cut(text, "m", reply=span)
-            ticket = Ticket(Request(chain, "m", stream, body_bytes=len(text)), recallable=True)
+            whose = {"service_class": CLASSES[pick % 4], "tenant": Tenant(str(pick % 3), 1 + pick % 3)}
+            more = {"body_bytes": len(text), "urgency": pick % 5, "generates": pick % 7 > 0 or bool(chain)}
+            ticket = Ticket(Request(chain, "m", stream, **whose, **more))
             try:
                 if self.scheduler.submit(ticket, self.now):
                     assert ticket.engine.ready
                     assert 0 <= ticket.predicted_tokens <= ticket.prompt.tokens
-                else:
+                elif len(self.scheduler.waiting) == 1 and not any(
+                    each.state is State.WAITING for each in self.open
+                ):
                     assert min(ticket.costs, key=lambda cost: cost.total).engine.load.in_flight
                 assert all(0 <= cost.matched <= ticket.prompt.tokens for cost in ticket.costs)
                 assert all(0 <= cost.total < math.inf for cost in ticket.costs)
@@ -180,7 +183,7 @@ class Events(RuleBasedStateMachine):
             assert len(engine.load.prefilling) == sum(t.prefilling for t in self.open if t.engine is engine)
             totals = engine.audit.totals
             assert totals.false_hits <= totals.predicted + 1e-3
-            assert not math.isnan(engine.load.prefill_ends_at + engine.load.step_work)
+            assert not math.isnan(engine.load.prefill_ends_at + engine.load.step)
 
     @invariant()
     def ledgers_add_up_and_evict_oldest_first(self):
@@ -212,7 +215,8 @@ class Events(RuleBasedStateMachine):
             assert not self.scheduler.tree.root.children
             assert self.scheduler.waiting.held_bytes == 0
             policy = self.scheduler._policy
-            assert not policy.recaller._movable and not policy.triage._latest_overdue
+            assert not (policy.line._holdings or policy.line._seconds or policy.turns._followers)
+            assert self.scheduler.settled
             assert (
                 self.scheduler.last_costs.keys()
                 <= policy._affinity._taken.keys()

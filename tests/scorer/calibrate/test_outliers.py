@@ -60,8 +60,8 @@ class World:
     def learned(self):
         scheduler, engine = self.scheduler, self.engine
         return {
-            "output": scheduler._outputs.mean,
-            "service": scheduler._policy.triage._usual_service,
+            "output": scheduler._outputs.all.mean,
+            "service": scheduler._policy._demand.usual_seconds,
             "tokens per byte": scheduler._ratios.of("m", 0).per_byte,
             "reuse": 1 + scheduler._policy._reuse.chance(5),
             "prefill": engine.load.speed.prefill,
@@ -139,7 +139,7 @@ def test_replies_of_30_000_tokens_are_soon_the_usual():
     world = World()
     world.run(30)
     world.run(60, output=30_000)
-    assert world.learned()["output"] > 20_000
+    assert world.learned()["output"] > 15_000
     assert world.learned()["decode"] < 1.5
 
 

@@ -1,91 +1,95 @@
-"""The waiting line, overflow queues, recall and learned speeds, on a clock that the test moves."""
+"""Who waits, for how long and in what order, on a clock that the test moves."""
 
-import json
 import math
 from random import Random
 
 import pytest
 
-from scorer.calibrate import speed
-from scorer.events import LineFull, Outcome, Request, Scrape, Usage
-from scorer.prompt.chain import cut
-from scorer.scheduler import Scheduler
-from scorer.settings import Settings
-from scorer.tickets import Ticket
-from sim.engine import Profile
-from sim.replay.run import replay
-from sim.scenario.setup import Setup
-from sim.traces.load import load_trace
-from sim.traces.trace import Limits
+from scorer.classes import ServiceClass, Tenant
+from scorer.events import Dropped, LineFull, Outcome, Scrape, Usage
+from scorer.objectives import Objective
+from tests.scheduling import drain, pool, submitted, ticket
 
-# The engine that the scheduler's slowness is relative to. The loads below are sized to fill it.
-REFERENCE = Profile(
-    cache_tokens=440_000,
-    step_seconds=speed.STEP_SECONDS,
-    token_seconds=speed.TOKEN_SECONDS,
-    attention_seconds=speed.ATTENTION_SECONDS,
-    context_seconds=speed.CONTEXT_SECONDS,
-    ramp_seconds=0,
-    mixed_step_seconds=0,
-)
+BATCH = ServiceClass("batch", background=True)
 
 
-def pool(engines=1, **settings):
-    scheduler = Scheduler(Settings(**settings))
-    for number in range(engines):
-        engine = scheduler.add_engine(f"pod-{number}")
-        scheduler.scraped(engine, Scrape(taken_at=0, cache_tokens=440_000, block_tokens=16), 0)
-    return scheduler
+def busy(**settings):
+    """One engine, and the request that it is prefilling."""
+    scheduler = pool(**settings)
+    return scheduler, [submitted(scheduler, 20_000, "running")]
 
 
-def ticket(tokens, seed, **fields):
-    return Ticket(
-        Request(cut(Random(seed).randbytes(4 * tokens), "m", kind=0), body_bytes=4 * tokens, **fields)
-    )
+def test_the_most_tokens_for_the_least_work_leave_first():
+    scheduler, running = busy()
+    cold = submitted(scheduler, 21_000, "cold")
+    cached = submitted(scheduler, 1000, "more", prefix=Random("running").randbytes(80_000))
+    assert drain(scheduler, running=running) == [cached, cold]
 
 
-def submitted(scheduler, tokens, seed, now=0.0, **fields):
-    new = ticket(tokens, seed, **fields)
-    scheduler.submit(new, now)
-    return new
+def test_a_class_of_higher_priority_leaves_first_and_the_background_last():
+    scheduler, running = busy()
+    classes = (BATCH, ServiceClass(), ServiceClass("urgent", priority=3))
+    tickets = [submitted(scheduler, 9000, each.name, service_class=each) for each in classes]
+    assert scheduler.waiting.by_class() == {"batch": 1, "default": 1, "urgent": 1}
+    assert drain(scheduler, running=running) == tickets[::-1]
 
 
-def drain(scheduler):
-    order = []
-    while scheduler.waiting:
-        order += scheduler.due(scheduler.wake_at)
-    return order
+def test_urgency_orders_a_tenants_own_requests_and_gains_nothing_on_another():
+    scheduler, running = busy()
+    plain = submitted(scheduler, 9000, "plain", tenant=Tenant("a"))
+    other = submitted(scheduler, 9000, "other", tenant=Tenant("b"))
+    urgent = submitted(scheduler, 9000, "urgent", tenant=Tenant("a"), urgency=1000)
+    assert drain(scheduler, running=running) == [other, urgent, plain]
 
 
-def test_the_cheapest_leaves_first():
-    scheduler = pool()
-    submitted(scheduler, 20_000, "running")
-    dear, cheap = submitted(scheduler, 10_000, "dear"), submitted(scheduler, 1000, "cheap")
-    assert drain(scheduler) == [cheap, dear]
+def test_background_requests_that_share_a_document_leave_together():
+    scheduler, running = busy()
+    documents = [Random(number).randbytes(30_000) for number in range(4)]
+    asked = {
+        submitted(
+            scheduler, 50, f"question {number}", prefix=documents[number % 4], service_class=BATCH
+        ): number % 4
+        for number in range(12)
+    }
+    assert [asked[each] for each in drain(scheduler, running=running)] == sorted(asked.values())
 
 
-@pytest.mark.parametrize(("apart", "yields"), [(0, True), (0.05, False)])
-def test_a_dear_request_lets_the_rest_of_a_burst_go_first(apart, yields):
-    scheduler = pool()
-    for number in range(60):
-        scheduler.first_token(submitted(scheduler, 100, number, number * apart), number * apart)
-    dear, cheap = submitted(scheduler, 20_000, "dear", 10), submitted(scheduler, 1000, "cheap", 10)
-    drain(scheduler)
-    assert (cheap.placed_at < dear.placed_at < 10.2) == yields
+@pytest.mark.parametrize("weight", [1, 3])
+def test_tenants_with_a_backlog_share_engine_time_by_weight(weight):
+    scheduler, running = busy()
+    for number in range(1500):
+        submitted(scheduler, 8000, number, tenant=Tenant("large", weight))
+        submitted(scheduler, 4000, f"small {number}", tenant=Tenant("small"))
+    (engine,), seconds = scheduler.engines, {"large": 0, "small": 0}
+    for second in range(1, 120):
+        left = drain(scheduler, second - 1, second, running)
+        running = [each for each in running + left if not each.finished]
+        scheduler.scraped(engine, Scrape(taken_at=second), second)
+        for each in left:
+            seconds[each.request.tenant.id] += engine.load.engine_seconds(each.prompt.tokens, 0, 1)
+    assert seconds["large"] / seconds["small"] == pytest.approx(weight, rel=0.4)
 
 
-def test_a_queued_request_moves_to_an_engine_that_has_since_computed_its_prompt():
+@pytest.mark.parametrize(("token_seconds", "waits"), [(0.012, True), (1.0, False)])
+def test_a_prefill_waits_until_a_new_stream_can_afford_the_stall(token_seconds, waits):
+    scheduler = pool(objective=Objective(token_seconds=token_seconds))
+    stream = submitted(scheduler, 10_000, "stream")
+    scheduler.first_token(stream, 0.35)
+    long = submitted(scheduler, 10_000, "long", 0.36)
+    while not long.engine:
+        scheduler.due(scheduler.wake_at)
+    assert (long.placed_at > 0.36) == waits
+    assert long.placed_at < 2
+
+
+def test_what_does_not_generate_never_waits_and_goes_where_the_fewest_are():
     scheduler = pool(2)
-    queue, quick = scheduler.engines
-    queued = [ticket(20_000, seed) for seed in range(12)]
-    for each in queued:
-        scheduler.adopt(each, queue, 0)
-        scheduler.set_movable(each, True)
-    scheduler.adopt(ticket(20_000, 10), quick, 0)
-    assert submitted(scheduler, 20_000, "wants any room") in scheduler.waiting
-    assert scheduler.recall(0.5) is None
-    scheduler.scraped(queue, Scrape(taken_at=0.5, running=1, waiting=11), 0.5)
-    assert scheduler.recall(0.5) == (queued[10], quick)
+    for seed in range(20):
+        submitted(scheduler, 20_000, seed)
+    embeddings = [submitted(scheduler, 10_000, f"other {seed}", generates=False) for seed in range(100)]
+    assert all(each.engine for each in embeddings)
+    assert [engine.load.in_flight for engine in scheduler.engines] == [51, 51]
+    assert all(len(engine.load.prefilling) == 1 for engine in scheduler.engines)
 
 
 def test_the_engine_is_chosen_on_leaving():
@@ -111,11 +115,24 @@ def test_another_models_line_does_not_hold_a_request_back():
     assert scheduler.due(0.01) == [waiting]
 
 
-def test_patience_grows_with_overload_and_ends_at_the_longest_wait():
-    scheduler = pool(max_wait=20)
+def test_requests_leave_at_once_when_their_last_engine_goes():
+    scheduler = pool(2)
+    for engine, model in zip(scheduler.engines, "ab", strict=True):
+        engine.set_status(models={model})
+    tickets = [submitted(scheduler, 20_000, seed, model="ab"[seed % 2]) for seed in range(40)]
+    scheduler.remove_engine(scheduler.engines[1])
+    left = scheduler.due(0)
+    assert set(left) == set(tickets[3::2])
+    assert not any(each.engine or each.dropped for each in left)
+
+
+def test_the_longest_wait_sends_and_a_classs_limit_refuses():
+    scheduler, brief = pool(max_wait=20), ServiceClass("brief", -1, refuse_after=5)
     tickets = [submitted(scheduler, 20_000, seed) for seed in range(200)]
-    drain(scheduler)
-    assert tickets[2].placed_at < 4
+    refused = submitted(scheduler, 20_000, "refused", service_class=brief)
+    assert refused in drain(scheduler, until=5, running=tickets[:1])
+    assert (refused.dropped, refused.engine) == (Dropped.EXPIRED, None)
+    drain(scheduler, 5)
     assert max(each.placed_at for each in tickets) == 20
 
 
@@ -134,6 +151,26 @@ def test_a_full_line_refuses_and_keeps_nothing(limit):
         scheduler.finish(each, 0, Outcome.REFUSED)
     assert not scheduler.tree.root.children
     assert scheduler.wake_at == math.inf
+
+
+def test_a_full_line_drops_the_heaviest_tenants_last_request():
+    scheduler, _ = busy(max_waiting=6)
+    flood = [submitted(scheduler, 10_000, seed, tenant=Tenant("flood")) for seed in range(6)]
+    polite = [submitted(scheduler, 100, f"other {seed}", tenant=Tenant("polite")) for seed in range(3)]
+    assert scheduler.due(0) == flood[:2:-1]
+    assert {each.dropped for each in flood[3:]} == {Dropped.DISPLACED}
+    assert all(each in scheduler.waiting for each in polite)
+    with pytest.raises(LineFull):
+        submitted(scheduler, 10_000, "more", tenant=Tenant("flood"))
+    assert scheduler.displace(Tenant("flood")) is None
+    assert scheduler.displace(Tenant("new")) is flood[2]
+
+
+def test_a_full_line_drops_a_tenants_background_work_for_its_other_work():
+    scheduler, _ = busy(max_waiting=3)
+    batch = [submitted(scheduler, 10_000, seed, service_class=BATCH) for seed in range(3)]
+    assert submitted(scheduler, 10_000, "chat") in scheduler.waiting
+    assert scheduler.due(0) == batch[2:]
 
 
 def test_replies_that_are_not_streamed_do_not_stall_the_line():
@@ -155,73 +192,3 @@ def test_pods_that_answer_after_a_fixed_delay_do_not_stall_the_line():
                     scheduler.finish(each, now, Outcome.DONE, Usage(1000, 0, 1))
             scheduler.due(now)
         assert now - began < delay + 2
-
-
-def run(workload, setup, policy="default", **settings):
-    return replay(load_trace([workload], Limits()), policy, setup, Settings(**settings))
-
-
-def test_each_pods_speed_is_learned():
-    result = run("no-sharing", Setup(pods=2, pod_speeds=(1, 0.25), speed=0.12, profile=REFERENCE))
-    quick, slow = result.router.scheduler.engines
-    assert (quick.load.slowness.prefill, quick.load.slowness.decode) == pytest.approx((1, 1), rel=0.25)
-    assert (slow.load.slowness.prefill, slow.load.slowness.decode) == pytest.approx((4, 4), rel=0.25)
-    assert quick.requests > 3 * slow.requests
-
-
-def test_overload_stays_on_a_few_pods_and_drains_on_all():
-    setup = Setup(pods=4, speed=2, profile=REFERENCE)
-    ours = run("no-sharing", setup).figures
-    spread = run("no-sharing", setup, without=frozenset({"overflow"})).figures
-    stranded = run("no-sharing", setup, without=frozenset({"recall"})).figures
-    assert ours.goodput > 1.3 * spread.goodput
-    assert ours.throughput > 0.95 * spread.throughput
-    assert ours.throughput > stranded.throughput > 0.8 * spread.throughput
-
-
-def like_requests(folder, per_second, blocks, output):
-    file, random, at = folder / "trace.jsonl", Random(0), 0.0
-    with file.open("w") as lines:
-        for number in range(1200):
-            at += random.expovariate(per_second)
-            ids = list(range(number * blocks, (number + 1) * blocks))
-            row = {"timestamp": at * 1000, "input_length": 512 * blocks, "output_length": output}
-            print(json.dumps(row | {"hash_ids": ids}), file=lines)
-    return file
-
-
-def test_overload_drains_on_all_pods_when_memory_is_the_limit(tmp_path):
-    trace, setup = like_requests(tmp_path, 6, 1, 1500), Setup(pods=4, profile=Profile(cache_tokens=20_000))
-    assert run(trace, setup).figures.throughput > 0.95 * run(trace, setup, "lmetric").figures.throughput
-
-
-def test_like_requests_wait_at_most_twice_as_long_as_in_the_pods(tmp_path):
-    trace, setup = like_requests(tmp_path, 12, 16, 200), Setup(pods=4, profile=REFERENCE)
-    ours, theirs = run(trace, setup).figures, run(trace, setup, "lmetric").figures
-    assert theirs.ttft_p99 > 10
-    assert ours.ttft_p99 < 2 * theirs.ttft_p99
-
-
-def test_no_room_is_kept_for_output_that_is_yet_to_come(tmp_path):
-    trace, setup = like_requests(tmp_path, 2, 1, 2000), Setup(pods=1, profile=Profile(cache_tokens=125_000))
-    assert run(trace, setup).figures.slo_attainment > 0.9
-
-
-def test_large_batches_are_not_stalled_for_a_little_balance():
-    setup = Setup(speed=13, profile=REFERENCE)
-    ours, theirs = run("chat", setup).figures, run("chat", setup, "llm-d+exact").figures
-    assert ours.hit_rate > theirs.hit_rate
-    assert ours.ttft_p99 < theirs.ttft_p99
-
-
-def test_a_cache_too_small_for_shared_documents_holds_nobody_back():
-    setup = Setup(speed=0.5, profile=Profile(cache_tokens=100_000))
-    assert run("shared-prefix", setup).figures.ttft_p99 < 1
-
-
-def test_conversations_that_outgrow_the_cache_do_not_all_evict_each_other():
-    setup = Setup(pods=2, concurrency=48)
-    ours = run("agent", setup).figures
-    unprotected = run("agent", setup, without=frozenset({"protection"})).figures
-    assert ours.hit_rate > unprotected.hit_rate + 0.02
-    assert ours.hit_rate > run("agent", setup, "llm-d").figures.hit_rate + 0.1

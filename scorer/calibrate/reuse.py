@@ -3,8 +3,7 @@
 import math
 from typing import Final
 
-from scorer.cache.view import PromptView
-from scorer.engine import Engine
+from scorer.cache.view import CacheView, PromptView
 from scorer.outliers import Ceiling
 
 _AGES: Final = 40
@@ -31,15 +30,15 @@ class Reuse:
         self._released = self._in_turns = 0.0
         self._chances = [0.0] * _AGES
         self._requests = 0
-        self._unassessed: dict[Engine, float] = {}
-        self.pressures: dict[Engine, float] = {}  # Tokens to be computed again for each new token cached.
+        self._unassessed: dict[CacheView, float] = {}
+        self.pressures: dict[CacheView, float] = {}  # Tokens to be computed again for each new token cached.
         self._sizes = Ceiling(_UNSURPRISING_TOKENS)
         self.protected_age = 0.0
         """Blocks idle for less than this are very likely to be used again. 0 if there is no such age."""
 
-    def drop(self, engine: Engine) -> None:
-        self.pressures.pop(engine, None)
-        self._unassessed.pop(engine, None)
+    def drop(self, cache: CacheView) -> None:
+        self.pressures.pop(cache, None)
+        self._unassessed.pop(cache, None)
 
     def learn(self, prompt: PromptView, now: float) -> None:
         """Take note of a prompt that is about to be pinned, and so will be released."""
@@ -58,14 +57,14 @@ class Reuse:
     def chance(self, idle_seconds: float) -> float:
         return self._chances[_age_class(idle_seconds)]
 
-    def placed(self, engine: Engine, tokens: float, now: float) -> None:
+    def placed(self, cache: CacheView, tokens: float, now: float) -> None:
         """Keep the engine's pressure fresh between scrapes, without a look for every small request."""
-        self._unassessed[engine] = self._unassessed.get(engine, 0.0) + tokens
-        if self._unassessed[engine] > _REASSESS_SHARE * engine.cache.capacity:
-            self.assess(engine, now)
+        self._unassessed[cache] = self._unassessed.get(cache, 0.0) + tokens
+        if self._unassessed[cache] > _REASSESS_SHARE * cache.capacity:
+            self.assess(cache, now)
 
-    def assess(self, engine: Engine, now: float) -> None:
-        cache, self._unassessed[engine] = engine.cache, 0.0
+    def assess(self, cache: CacheView, now: float) -> None:
+        self._unassessed[cache] = 0.0
         span = _AT_RISK * cache.capacity
         lost = 0.0
         for tokens, used_at in cache.evictions(span):
@@ -73,7 +72,7 @@ class Reuse:
             lost += tokens * (self.chance(age) + _YOUTH / (1 + age / _YOUTH_SECONDS))
         # What running requests hold cannot be evicted now, but will be the first to go.
         running = max(0.0, cache.pinned + span - cache.capacity)
-        self.pressures[engine] = (lost + min(span, running) * (self._chances[1] + _YOUTH)) / span
+        self.pressures[cache] = (lost + min(span, running) * (self._chances[1] + _YOUTH)) / span
 
     def _update(self) -> None:
         idle, to_come = self._released, sum(self._reused)

@@ -1,0 +1,91 @@
+"""When a waiting request turns late, when it is overdue, and when the operator's limits end its wait.
+
+An overdue request goes to the front of its rank, and no longer spares that rank's objectives. So the late
+get whatever share of the pool keeps their wait in bounds, and none starves.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from heapq import heappop, heappush
+from typing import Final
+
+from scorer.calibrate.demand import Demand
+from scorer.calibrate.reuse import Reuse
+from scorer.engine import Engine
+from scorer.policy.candidates import able
+from scorer.policy.line import Line, Place, Stage
+from scorer.settings import Settings
+
+# Most clients have given up by now, at no cost to the pool. One that is still here is owed its turn.
+_PATIENCE_SECONDS: Final = 60.0
+# Putting requests off for that long is fair only while it keeps most of them on time.
+_MOST_MISSES: Final = 0.5
+# Otherwise a request waits this many times its wait under first come, first served. The promise is twice.
+_STRETCH: Final = 1.6
+
+
+class Deadlines:
+    def __init__(
+        self, settings: Settings, engines: Sequence[Engine], line: Line, demand: Demand, reuse: Reuse
+    ) -> None:
+        self._settings, self._engines, self._line = settings, engines, line
+        self._demand, self._reuse = demand, reuse
+        self._checks: list[tuple[float, int, Place]] = []
+
+    @property
+    def next_at(self) -> float:
+        return self._checks[0][0] if self._checks else math.inf
+
+    def limit(self, place: Place) -> float:
+        """When the operator wants it sent, or refused."""
+        ticket = place.ticket
+        return ticket.submitted_at + min(self._settings.max_wait, ticket.request.service_class.refuse_after)
+
+    def watch(self, place: Place, at: float) -> None:
+        if len(self._checks) > 2 * len(self._line):
+            self._checks = sorted(check for check in self._checks if check[2].ticket in self._line)
+        heappush(self._checks, (min(at, self.limit(place)), place.serial, place))
+
+    def clear(self) -> None:
+        self._checks.clear()
+
+    def expired(self, now: float) -> Iterator[Place]:
+        """Moves requests on to their next stages, and gives those that are at their limit."""
+        while self._checks and self._checks[0][0] <= now:
+            place = heappop(self._checks)[2]
+            if place.ticket not in self._line:
+                continue
+            if self.limit(place) <= now:
+                yield place
+                continue
+            if place.stage is Stage.FOLLOWING:
+                self.watch(place, math.inf)
+                continue
+            if place.stage is Stage.ON_TIME:
+                self._demand.learn_fate(0.0)
+            since = place.ticket.submitted_at
+            overdue_at = since + self._longest_wait(place)
+            if (stage := Stage.OVERDUE if overdue_at <= now else Stage.LATE) is not place.stage:
+                self._line.restage(place, stage)
+            # The bound moves with the line, so it is worked out again each time the wait has doubled.
+            self.watch(place, min(overdue_at, now + max(1.0, now - since)) if overdue_at > now else math.inf)
+
+    def owes_turns(self, place: Place) -> bool:
+        """Whether the late will be served in any case, so that only work is left to save."""
+        return place.stage <= Stage.OVERDUE or self._fair_wait(place) >= self._patience()
+
+    def _fair_wait(self, place: Place) -> float:
+        engines = able(place.ticket, self._engines)
+        return _STRETCH * self._line.seconds_beside(place.ticket) / max(1, len(engines))
+
+    def _patience(self) -> float:
+        return _PATIENCE_SECONDS if self._demand.miss_share < _MOST_MISSES else 0.0
+
+    def _longest_wait(self, place: Place) -> float:
+        longest = max(self._fair_wait(place), self._patience())
+        # Each conversation that is let into a full cache pushes another out.
+        return (
+            2 * longest
+            if self._reuse.protected_age and place.ticket.prompt.begins_conversation()
+            else longest
+        )
