@@ -39,6 +39,7 @@ class Place:
     wants: Engine | None = None
     booked_until: float = 0.0
     work: float = 0.0
+    second: bool = False  # Whether another had booked that engine.
     look_at: float = -math.inf
 
     def __post_init__(self) -> None:

@@ -26,6 +26,7 @@ _RANK_WEIGHT: Final = 8.0
 _CROWDING_MISSES: Final = 2.0
 # In a large batch, an even sample of this many requests stands for all that are at risk.
 _MOST_EXAMINED: Final = 10
+_STALLS = 1.1
 
 
 class Harm(NamedTuple):
@@ -56,12 +57,12 @@ def scarcity(demand: Demand, rank: Rank, now: float, only_above: bool = False) -
 
 
 def safe_step(promise: Promise) -> float:
-    return (1 - _MARGIN) * promise.token_seconds
+    return (1 - _MARGIN) * promise.token_seconds / _STALLS
 
 
 def chance(promise: Promise, credit: float, generated: float, step: float) -> float:
     """Of missing the objective for later tokens, with steps of this many seconds from now on."""
-    gain, least = promise.token_seconds - step, _MARGIN * promise.token_seconds
+    gain, least = promise.token_seconds - step * _STALLS, _MARGIN * promise.token_seconds
     if gain < least:
         credit, gain = credit - (least - gain) * promise.outputs.mean, least
     if credit >= 0:
@@ -77,7 +78,7 @@ def chance(promise: Promise, credit: float, generated: float, step: float) -> fl
 
 def harm(load: Load, rank: Rank, start: float, stall: float, step: float) -> Harm:
     """What a prefill at `start` does, which takes `stall` seconds and leaves steps of `step` seconds."""
-    steps, before, safe_above = load.steps_at(start), load.step, step / (1 - _MARGIN)
+    steps, before, safe_above = load.steps_at(start), load.step, step * _STALLS / (1 - _MARGIN)
     at_risk = [
         (entry.promise, credit, later_tokens + 1)
         for entry in load.hopeful

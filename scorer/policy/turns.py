@@ -65,7 +65,7 @@ class Turns:
             if not self._drop(self._line.gives_way_to(request.tenant, request.body_bytes, place.key[0])):
                 raise LineFull
         self._line.join(place)
-        self._put_off(place, best, now)
+        self._put_off(place, best, ahead, now)
         self._ready.add(best.engine)
         if len(self._booked) < _MOST_QUOTES * len(self._engines):
             self._booked.append(place)
@@ -135,7 +135,7 @@ class Turns:
                 )
                 if best and best.starts_in:
                     quotes -= 1
-                    self._put_off(place, best, now)
+                    self._put_off(place, best, ahead, now)
                 else:
                     stays = False
             if stays:
@@ -162,8 +162,8 @@ class Turns:
         self._booked = booked[: _MOST_QUOTES * len(self._engines)] if self._line else []
 
     def _has_news(self, place: Place, free: set[Engine]) -> bool:
-        """Whether the engine that it wants has changed, or another that it could have has fallen idle."""
-        return any(
+        """Whether the engine that it wants has changed or is no longer booked, or another has fallen idle."""
+        return (place.second and place.wants in free) or any(
             engine is place.wants
             or (not engine.load.generating and any(cost.engine is engine for cost in place.ticket.costs))
             for engine in self._changed & free
@@ -202,9 +202,9 @@ class Turns:
         ticket.costs = self._pricer.costs(ticket, preferred(ticket, engines), bookings, overdue, now)
         return cheapest(ticket.costs)
 
-    def _put_off(self, place: Place, best: Cost, now: float) -> None:
+    def _put_off(self, place: Place, best: Cost, ahead: dict[Engine, float], now: float) -> None:
         self._unbook(place)
-        place.wants, place.work = best.engine, best.work
+        place.wants, place.work, place.second = best.engine, best.work, best.engine in ahead
         place.look_at = math.nextafter(now + min(best.starts_in, _LOOK_AGAIN_SECONDS), math.inf)
         # One that is about to turn late stands ahead of others that are not, and must not hold them up.
         if best.chance or place.stage is not Stage.ON_TIME:
@@ -242,7 +242,9 @@ class Turns:
 
     def _learn_fate(self, ticket: Ticket, best: Cost) -> None:
         if ticket.promise.value:
-            self._demand.learn_fate(best.chance)
+            # Load can be shed, but nothing helps a request that even an idle engine is too slow for.
+            idle_step = best.engine.load.speed.step_seconds(1, ticket.prompt.tokens)
+            self._demand.learn_fate(idle_step < ticket.promise.token_seconds)
 
 
 def _book(ahead: dict[Engine, float], place: Place, now: float) -> bool:
