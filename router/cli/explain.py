@@ -27,7 +27,8 @@ def _show(decision: dict[str, Any]) -> None:
     from rich.console import Console
     from rich.table import Column, Table
 
-    console = Console(markup=False, highlight=False, emoji=False)
+    # Wider than any row, so that a pod's name is never split.
+    console = Console(markup=False, highlight=False, emoji=False, width=400)
     say = console.out
     status = f" (the pod answered {decision['status']})" if decision["status"] else ""
     say(f"Request {decision['id']}: {decision['outcome']}{status} after {decision['seconds']:.3f} s")
@@ -48,7 +49,7 @@ def _show(decision: dict[str, Any]) -> None:
         if candidates := attempt["candidates"]:
             heads = ("match", "open", *candidates[0]["cost_parts"], "cost (s)")
             columns = (Column(head, justify="right") for head in heads)
-            table = Table(Column("  pod", overflow="fold"), *columns, box=box.SIMPLE_HEAD, padding=0)
+            table = Table("  pod", *columns, box=box.SIMPLE_HEAD, padding=0)
             for each in candidates:
                 table.add_row(
                     ("* " if each["pod"] == attempt["pod"] else "  ") + each["pod"],

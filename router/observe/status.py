@@ -1,5 +1,6 @@
 """What the status page shows, as JSON. It holds counts, names and request ids, and no prompt."""
 
+import math
 from dataclasses import asdict
 from time import monotonic
 from typing import Any, Final
@@ -76,6 +77,7 @@ def _pod(insight: Insight, pod: Pod, engine: Engine) -> dict[str, Any]:
         "state": state if pod.healthy else "unreachable",
         "requests": engine.requests,
         "in_flight": engine.load.in_flight,
+        "seats": round(engine.load.seats) if engine.load.seats < math.inf else None,
         "foreign": engine.foreign,
         "backlog_seconds": engine.load.prefill_backlog(monotonic()),
         "ledger_tokens": round(engine.ledger.capacity),

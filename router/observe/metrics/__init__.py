@@ -22,7 +22,7 @@ from router.request.exchange import RequestEnded
 from router.series import PREFIX, family, single
 from scorer.engine import Engine
 
-COST_PARTS: Final = ("queue", "prefill", "decode", "eviction", "affinity")
+COST_PARTS: Final = ("queue", "prefill", "decode", "eviction", "affinity", "misses")
 _LATENCIES: Final = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 45, 90, 180, 600, 1800, 3600)
 _MOMENTS: Final = (5e-5, 1e-4, 2.5e-4, 5e-4, 1e-3, 2.5e-3, 0.01, 0.025, 0.1, 0.25, 1, 5)
 
@@ -33,6 +33,7 @@ _POD_SERIES: Final[dict[str, tuple[str, Callable[[Pod, Engine], float]]]] = {
     "scrape_age_seconds": ("Since its metrics were read.", lambda p, _: monotonic() - p.scraped_at),
     "requests_total": ("Requests sent to the pod.", lambda _, e: e.requests),
     "requests_in_flight": ("Requests open on the pod.", lambda _, e: e.load.in_flight),
+    "seats": ("The most requests that it runs at once, as learned.", lambda _, e: e.load.seats),
     "foreign_requests": ("Requests on the pod that bypassed the router.", lambda _, e: e.foreign),
     "prefill_backlog_seconds": ("Prefill yet to do.", lambda _, e: e.load.prefill_backlog(monotonic())),
     "prefill_slowness_ratio": ("Prefill time over the reference's.", lambda _, e: e.load.slowness.prefill),

@@ -29,6 +29,9 @@ async def test_it_shows_each_candidate_and_what_the_engine_reported():
     assert chosen["matched_tokens"] == pytest.approx(496, abs=16)
     assert other["matched_tokens"] == 0
     assert other["cost_seconds"] == pytest.approx(sum(other["cost_parts"].values()))
+    assert "misses" in chosen["cost_parts"] and "misses" in text
+    assert chosen["cost_seconds"] == pytest.approx(sum(chosen["cost_parts"].values()))
+    assert "Class: default. Tenant: others" in text
     assert [each["reason"] for each in attempt["excluded"]] == ["does not serve the model"]
     assert f"* {pod}" in text
     assert "502 prompt, 496 cached, 4 output" in text

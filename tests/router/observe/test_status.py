@@ -1,10 +1,11 @@
 import asyncio
+import math
 from dataclasses import replace
 
 import pytest
 
 from scorer.settings import Settings
-from tests.harness import INSTANT, rig, words
+from tests.harness import INSTANT, Faulty, rewriting, rig, words
 
 COMPLETIONS = "/v1/completions"
 SMALL = replace(INSTANT, blocks=101)
@@ -100,3 +101,16 @@ async def test_a_departed_pod_leaves_the_status_and_its_tokens_stay():
         assert page["pods"] == []
         assert page["total"]["prompt_tokens"] == pytest.approx(2000, rel=0.1)
         assert [finding["check"] for finding in page["findings"]] == ["no_pods"]
+
+
+async def test_a_pods_seats_show_once_requests_queue_for_them():
+    async with rig([Faulty()]) as router:
+        assert await router.metric("pod_seats") == math.inf
+        assert (await status(router))["pods"][0]["seats"] is None
+        labels = b'{engine="0",model_name="m"} '
+        router.pods[0].faults["/metrics"] = rewriting(
+            (b"requests_running" + labels + b"0", b"requests_running" + labels + b"4"),
+            (b"requests_waiting" + labels + b"0", b"requests_waiting" + labels + b"2"),
+        )
+        await router.shows("pod_seats", 4)
+        assert (await status(router))["pods"][0]["seats"] == 4
