@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gzip
 import io
 import json
 
@@ -13,6 +14,7 @@ from sim.pod import Pod, PodConfig
 from tests.conversations import Conversation
 from tests.envoy import DESTINATION, by_metadata, envoy, typed
 from tests.harness import INSTANT, rig, until, words
+from tests.tenancy import bearer, config_file, keyed
 from tests.valkey import free_port
 
 HELD = PodConfig(time_scale=1000)
@@ -242,3 +244,23 @@ async def test_a_pod_that_dies_mid_stream_breaks_the_clients_stream():
             with pytest.raises(aiohttp.ClientPayloadError):
                 await response.read()
         await router.settled()
+
+
+async def test_envoy_swaps_a_tenants_key_and_passes_its_salt(tmp_path):
+    path = config_file(tmp_path, tenants=keyed(a={"cache_salt": "pepper"}))
+    locked = PodConfig(time_scale=0, api_key="pod-key")
+    async with gateway(1, locked, config_file=path, pod_api_key="pod-key") as (router, url):
+        body = gzip.compress(json.dumps(completion()).encode())
+        more = [*JSON, ("Content-Encoding", "gzip"), ("X-Vllm-Priority", "-9")]
+        for key, status in [
+            ({"Authorization": "Bearer pod-key"}, 401),
+            (bearer("a"), 200),
+            ({"x-api-key": "key-of-a"}, 200),
+        ]:
+            async with router.http.post(
+                url + "/v1/completions", data=body, headers=[*more, *key.items()]
+            ) as reply:
+                assert reply.status == status
+        for received in router.pods[0].received:
+            assert json.loads(received.body) == completion(cache_salt="pepper")
+            assert "key-of" not in repr(received.headers) and received.headers["X-Vllm-Priority"] == "0"
