@@ -21,7 +21,8 @@ from router.gateway.protocol import DESTINATION
 from scorer.errors import UserError
 from scorer.settings import Settings
 from sim.pod import PodConfig
-from tests.harness import INSTANT, Faulty, answering, rig, words
+from tests.backlog import FROZEN, cold
+from tests.harness import INSTANT, Faulty, answering, rig, until, words
 from tests.tenancy import config_file, keyed
 from tests.valkey import free_port
 
@@ -376,3 +377,22 @@ async def test_the_gateways_headers_name_a_tenant_and_a_class_that_it_may_have(t
             named = {prefix + "fairness-id": tenant, prefix + "objective": objective}
             answer = await Call(channel).ask(body=b'{"prompt": "hi"}', **named)
             assert set_headers(answer)["x-vllm-priority"] == priority
+
+
+async def test_a_full_line_refuses_the_heaviest_fairness_id():
+    calls = []
+
+    async def status(flow):
+        calls.append(call := Call(channel))
+        answer = await call.ask(body=json.dumps(cold()).encode(), **{"x-llm-d-inference-fairness-id": flow})
+        return answer.immediate_response.status.code
+
+    async with picker(1, FROZEN, scheduler=Settings(max_waiting=3)) as (_, channel, _):
+        flood = [asyncio.create_task(status("flood")) for _ in range(12)]
+        await until(lambda: sum(each.done() for each in flood) >= len(flood) - 3)
+        waiting = [each for each in flood if not each.done()]
+        quiet = asyncio.create_task(status("quiet"))
+        await until(lambda: any(each.done() and each.result() == 429 for each in waiting))
+        assert not quiet.done() or quiet.result() != 429
+        for each in (*flood, quiet):
+            each.cancel()

@@ -13,7 +13,9 @@ from router.replicas import follower, peers, stream
 from router.replicas.events import Checkpoint, Placed, decode
 from scorer.classes import Tenant
 from scorer.errors import UserError
+from scorer.settings import Settings
 from sim.pod import Pod, PodConfig
+from tests.backlog import BACKLOG, FROZEN, arrive, jam, overtaken, shares_reviewed, thaw
 from tests.conversations import Conversation
 from tests.harness import INSTANT, router_for, until, words
 from tests.tenancy import bearer, config_file, keyed, send
@@ -317,3 +319,19 @@ async def test_replicas_share_owners_and_rate_limits_but_no_key(replica, valkey,
     placed = next(event for event in events if isinstance(event, Placed))
     assert (placed.tenant, placed.service_class.objective.ttft, placed.generates) == (Tenant("a", 3), 2, True)
     assert "key-of" not in repr(events) and "pepper" not in repr(events)
+
+
+async def test_a_tenants_use_on_one_replica_counts_on_another(valkey, stack):
+    pods = [await stack.enter_async_context(Pod(FROZEN, port=0))]
+    first, second = [
+        await stack.enter_async_context(router_for(pods, redis=valkey.url, scheduler=settings))
+        for settings in (Settings(max_wait=0), Settings())
+    ]
+    sending = [await arrive(first, bearer("greedy")) for _ in range(6)]
+    await second.shows("pod_requests_total", 6)
+    # The second replica has sent nothing for either, and would take them as they came.
+    sending += await jam(second, bearer("greedy"))
+    sending.append(await arrive(second, bearer("modest"), user="marked"))
+    await shares_reviewed()
+    assert set(await thaw(second, sending)) == {200}
+    assert overtaken(second) >= BACKLOG // 2
