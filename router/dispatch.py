@@ -58,9 +58,9 @@ class Dispatcher:
         finally:
             del self._waiters[ticket]
 
-    def displace(self, tenant: Tenant, refusal: Refusal) -> Body | None:
+    def displace(self, tenant: Tenant, body_bytes: int, refusal: Refusal) -> Body | None:
         """Refuse a request that waits for a heavier tenant, if one does."""
-        if not (ticket := self.scheduler.displace(tenant)):
+        if not (ticket := self.scheduler.displace(tenant, body_bytes)):
             return None
         self._end_wait(ticket, refusal)
         self.wake()

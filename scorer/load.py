@@ -107,7 +107,8 @@ class Load:
             self._last_first_token_at = ends_at
             self._counted_at = max(self._counted_at, ends_at)
             self._plan(ends_at)
-        overrun = OVERRUN * self._queued_seconds
+        # A first token that is late by more than a step shows a longer prefill, and not more steps.
+        overrun = max(0.0, OVERRUN * self._queued_seconds - self.step)
         return self._count_steps(now, self.prefill_ends_at + overrun if self.prefilling else -math.inf)
 
     def first_token(self, entry: LoadEntry, now: float) -> None:
@@ -125,14 +126,15 @@ class Load:
                 self._prefilled(next(iter(self.prefilling)))
             if not entry.crowded:
                 tokens, ttft = self._tokens - tokens, now - entry.placed_at
-                steps, batch = 1 + tokens / STEP_TOKENS, self.batch - 1
+                overlapped, batch = placed_at < self._last_first_token_at, max(0.0, self.batch - 1)
+                # On a running engine it first waits for the step under way to end.
+                steps = 1 + tokens / STEP_TOKENS + (batch > 0 and not overlapped) / 2
                 context = max(0.0, self.context - entry.prompt.tokens)
                 work = Work(
                     steps, steps * experts_woken(batch), steps * batch, steps * context,
                     tokens, self._attention - attention,
                 )  # fmt: skip
                 self._learn(Seconds(now - max(placed_at, self._last_first_token_at)), work, now)
-                overlapped = placed_at < self._last_first_token_at
                 if overlapped and ttft > _QUEUEING_FACTOR * self._last_ttft + _QUEUEING_SECONDS:
                     self._serial_slowness += max(0.0, self.speed.prefill - self._serial_slowness) / 2
                 self._last_ttft = ttft

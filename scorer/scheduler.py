@@ -102,12 +102,12 @@ class Scheduler:
             tickets.append(ticket)
         return tickets
 
-    def displace(self, tenant: Tenant) -> Ticket | None:
+    def displace(self, tenant: Tenant, body_bytes: int) -> Ticket | None:
         """Make room for a tenant's request, by dropping one that waits for a heavier tenant, if any does.
 
         The dropped ticket is also among those of the next `due`.
         """
-        return self._turns.displace(tenant)
+        return self._turns.displace(tenant, body_bytes)
 
     def first_token(self, ticket: Ticket, now: float) -> None:
         if ticket.state is State.PLACED and (assignment := ticket.assignment):

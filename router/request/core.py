@@ -55,7 +55,7 @@ class Core:
     def displace(self, tenant: Tenant, body_bytes: int, refusal: Refusal) -> Body | None:
         """Make room for a tenant's request, by refusing one that waits for a heavier tenant."""
         return self.pool.lobby.displace(tenant, body_bytes, refusal) or self.dispatcher.displace(
-            tenant, refusal
+            tenant, body_bytes, refusal
         )
 
     def _displace_for(self, body: Body) -> Body | None:

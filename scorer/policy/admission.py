@@ -53,10 +53,10 @@ class Gate:
             cost.work * load.serial_share,
         )
         slack = promise.first_token_by - now - cost.queue - (1 + OVERRUN) * cost.work - 2 * step
-        if ticket.request.stream:
+        if ticket.request.stream or not promise.value:
             credit, late = 0.0, min(1.0, max(0.0, -slack / (2 * OVERRUN * cost.work + step)))
         else:
-            credit, late = slack, float(not promise.value)
+            credit, late = slack, 0.0
             slack += max(0.0, promise.token_seconds - step) * promise.outputs.ordered[0]
         stake = promise.value * (1 - late)
         risk = chance(promise, credit, 1.0, step) if stake else 0.0
@@ -76,7 +76,8 @@ class Gate:
         wait = max(_WAIT_OVERRUN * wait, load.step)
 
         size = load.engine_seconds(tokens, cost.matched, promise.outputs.mean) / (demand.usual_seconds or 1.0)
-        future = size * scarcity(demand, promise.flow.rank, now, only_above=overdue) if load.hopeful else 0.0
+        # An engine on which nobody is on time is left to the late, unless a higher rank needs it.
+        future = size * scarcity(demand, promise.flow.rank, now, only_above=overdue or not load.hopeful)
         if slack < wait and (above if overdue else others) + future > benefit + _SLIGHT * size:
             # The longer it has been put off, the longer it is likely to be, so it turns to other engines.
             delay = max(wait, work) + now - ticket.submitted_at

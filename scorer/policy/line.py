@@ -84,9 +84,6 @@ class Line:
     def __contains__(self, ticket: Ticket) -> bool:
         return ticket in self._places
 
-    def by_class(self) -> dict[str, int]:
-        return Counter(ticket.request.service_class.name for ticket in self._places)
-
     def seconds_beside(self, ticket: Ticket) -> float:
         """The engine time needed by the requests that wait for its model, in the foreground if it is."""
         return self._seconds.get((ticket.request.model, ticket.request.service_class.background), 0.0)
@@ -130,7 +127,7 @@ class Line:
         for places in (self.ordered, *(holding.places for holding in self._holdings.values())):
             places.sort(key=_key)
 
-    def gives_way_to(self, tenant: Tenant, body_bytes: int = 0, rank: Rank | None = None) -> Ticket | None:
+    def gives_way_to(self, tenant: Tenant, body_bytes: int, rank: Rank | None = None) -> Ticket | None:
         """The last request of the heaviest tenant, if that is another, or the request is of a lower rank."""
         heaviest, own = max(self._holdings.values(), key=_share, default=None), self._holdings.get(tenant.id)
         if heaviest and heaviest.share > (own.share if own else 0.0) + self._share_of(tenant, body_bytes):

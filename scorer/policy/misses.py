@@ -6,6 +6,7 @@ misses only if it ends before it has caught up, which the lengths of like replie
 """
 
 import math
+import sys
 from bisect import bisect_right
 from typing import Final, NamedTuple
 
@@ -18,15 +19,15 @@ from scorer.promise import Flow, Promise
 
 # Attainment counts both requests and tokens. Large requests are the ones put off, so tokens weigh more.
 _BY_SIZE: Final = 0.85
-# Steps within this share of the objective may or may not meet it, since the batch changes.
+# Prefills to come lengthen steps by about this share, and the batch's changes leave as much in doubt.
 _MARGIN: Final = 0.1
+_SAFE_SHARE: Final = (1 - _MARGIN) / (1 + _MARGIN)
 # A miss counts this many times more for a request of a higher rank, and as many times less for a lower.
 _RANK_WEIGHT: Final = 8.0
 # The misses that a usual request's work causes among those yet to come, when all spend all their slack.
 _CROWDING_MISSES: Final = 2.0
 # In a large batch, an even sample of this many requests stands for all that are at risk.
 _MOST_EXAMINED: Final = 10
-_STALLS = 1.1
 
 
 class Harm(NamedTuple):
@@ -40,11 +41,11 @@ def promise_to(
 ) -> Promise:
     service_class = prompt.request.service_class
     if service_class.background or not prompt.request.generates:
-        return Promise(flow, -math.inf, usual.token_seconds, 0.0, outputs)
+        return Promise(flow, -math.inf, math.inf, 0.0, outputs)
     objective, tokens = service_class.objective or usual, prompt.tokens + outputs.mean
     value = 1 + _BY_SIZE * (tokens / (demand.usual_tokens or tokens) - 1)
     first_token_by = arrived_at + objective.first_token_seconds(prompt.tokens)
-    return Promise(flow, first_token_by, objective.token_seconds, value, outputs)
+    return Promise(flow, first_token_by, max(objective.token_seconds, sys.float_info.epsilon), value, outputs)
 
 
 def scarcity(demand: Demand, rank: Rank, now: float, only_above: bool = False) -> float:
@@ -57,12 +58,12 @@ def scarcity(demand: Demand, rank: Rank, now: float, only_above: bool = False) -
 
 
 def safe_step(promise: Promise) -> float:
-    return (1 - _MARGIN) * promise.token_seconds / _STALLS
+    return _SAFE_SHARE * promise.token_seconds
 
 
 def chance(promise: Promise, credit: float, generated: float, step: float) -> float:
     """Of missing the objective for later tokens, with steps of this many seconds from now on."""
-    gain, least = promise.token_seconds - step * _STALLS, _MARGIN * promise.token_seconds
+    gain, least = promise.token_seconds - (1 + _MARGIN) * step, _MARGIN * promise.token_seconds
     if gain < least:
         credit, gain = credit - (least - gain) * promise.outputs.mean, least
     if credit >= 0:
@@ -78,7 +79,7 @@ def chance(promise: Promise, credit: float, generated: float, step: float) -> fl
 
 def harm(load: Load, rank: Rank, start: float, stall: float, step: float) -> Harm:
     """What a prefill at `start` does, which takes `stall` seconds and leaves steps of `step` seconds."""
-    steps, before, safe_above = load.steps_at(start), load.step, step * _STALLS / (1 - _MARGIN)
+    steps, before, safe_above = load.steps_at(start), load.step, step / _SAFE_SHARE
     at_risk = [
         (entry.promise, credit, later_tokens + 1)
         for entry in load.hopeful

@@ -74,8 +74,8 @@ class Turns:
         self.wake_at = min(self.wake_at, place.look_at, self._deadlines.next_at)
         return None
 
-    def displace(self, tenant: Tenant) -> Ticket | None:
-        return self._drop(self._line.gives_way_to(tenant))
+    def displace(self, tenant: Tenant, body_bytes: int) -> Ticket | None:
+        return self._drop(self._line.gives_way_to(tenant, body_bytes))
 
     def forget(self, ticket: Ticket) -> None:
         """It has ended with no engine."""

@@ -30,7 +30,6 @@ def test_a_class_of_higher_priority_leaves_first_and_the_background_last():
     scheduler, running = busy()
     classes = (BATCH, ServiceClass(), ServiceClass("urgent", priority=3))
     tickets = [submitted(scheduler, 9000, each.name, service_class=each) for each in classes]
-    assert scheduler.waiting.by_class() == {"batch": 1, "default": 1, "urgent": 1}
     assert drain(scheduler, running=running) == tickets[::-1]
 
 
@@ -162,8 +161,9 @@ def test_a_full_line_drops_the_heaviest_tenants_last_request():
     assert all(each in scheduler.waiting for each in polite)
     with pytest.raises(LineFull):
         submitted(scheduler, 10_000, "more", tenant=Tenant("flood"))
-    assert scheduler.displace(Tenant("flood")) is None
-    assert scheduler.displace(Tenant("new")) is flood[2]
+    assert scheduler.displace(Tenant("flood"), 0) is None
+    assert scheduler.displace(Tenant("new"), 200 << 20) is None
+    assert scheduler.displace(Tenant("new"), 0) is flood[2]
 
 
 def test_a_full_line_drops_a_tenants_background_work_for_its_other_work():
