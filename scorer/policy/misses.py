@@ -18,7 +18,7 @@ from scorer.objectives import Objective
 from scorer.promise import Flow, Promise
 
 # Attainment counts both requests and tokens. Large requests are the ones put off, so tokens weigh more.
-_BY_SIZE: Final = 0.85
+_BY_SIZE: Final = 0.9
 # Prefills to come lengthen steps by about this share, and the batch's changes leave as much in doubt.
 _MARGIN: Final = 0.1
 _SAFE_SHARE: Final = (1 - _MARGIN) / (1 + _MARGIN)
@@ -53,7 +53,7 @@ def scarcity(demand: Demand, rank: Rank, now: float, only_above: bool = False) -
     crowding = 0.0
     for theirs, part in demand.crowding.items():
         if theirs < rank or not only_above:
-            crowding += part * (_RANK_WEIGHT if theirs < rank else 1 if theirs == rank else 1 / _RANK_WEIGHT)
+            crowding += part if theirs <= rank else part / _RANK_WEIGHT
     return min(1.0, _CROWDING_MISSES * crowding) * demand.presence(now) if crowding else 0.0
 
 
