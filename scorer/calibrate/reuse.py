@@ -13,9 +13,9 @@ _MEMORY: Final = 0.98
 # Between pods whose oldest blocks look equally dead, the one whose blocks are older has more to spare.
 _YOUTH: Final = 0.45
 _YOUTH_SECONDS: Final = 30.0
-_PROTECTED_RETURNS: Final = 0.6
+_PROTECTED_RETURNS: Final = 0.8
 _UNSURPRISING_TOKENS: Final = 32_768
-_LIKELY: Final = 0.7
+_LIKELY: Final = 0.6
 _REASSESS_SHARE: Final = 0.03
 _AT_RISK: Final = 0.25  # The share of a cache, from its old end, that new blocks are taken to displace.
 

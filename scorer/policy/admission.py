@@ -16,13 +16,13 @@ from scorer.tickets import Cost, Ticket
 # A miss is as bad as a wait of this many times the engine time of a usual request.
 _MISS: Final = 32.0
 # Late and background requests may cause this many misses for a usual request's engine time.
-_SLIGHT: Final = 0.02
+_SLIGHT: Final = 0.03
 # Waits turn out about this many times as long as forecast, since other requests start meanwhile.
 _WAIT_OVERRUN: Final = 2.0
 # The chance that a request which waits for the engine starts right behind this one.
 _FOLLOWED: Final = 0.5
-# A conversation that loses its cache returns cold and displaces another, so its miss counts this many times.
-_KNOCK_ON: Final = 2.0
+# A conversation that loses its cache returns cold and displaces another, which costs this many usual requests.
+_KNOCK_ON: Final = 4.0
 
 
 class Admission(NamedTuple):
@@ -72,7 +72,8 @@ class Gate:
         if step > safe_step(promise) and (each := (load.step - load.speed.rates.steps) / load.batch) > 0:
             wait = max(wait, self.until_ended(load, (step - safe_step(promise)) / each))
         if young_for := self._displaces_for(ticket, cost, now):
-            others, wait = others + _KNOCK_ON * max(1.0, promise.value), max(wait, young_for)
+            others += _KNOCK_ON * max(1.0, promise.value) * scarcity(demand, promise.flow.rank, now)
+            wait = max(wait, young_for)
         wait = max(_WAIT_OVERRUN * wait, load.step)
 
         size = load.engine_seconds(tokens, cost.matched, promise.outputs.mean) / (demand.usual_seconds or 1.0)

@@ -82,10 +82,10 @@ class Deadlines:
         return _PATIENCE_SECONDS if self._demand.miss_share < _MOST_MISSES else 0.0
 
     def _longest_wait(self, place: Place) -> float:
-        longest = max(self._fair_wait(place), self._patience())
-        # Each conversation that is let into a full cache pushes another out.
-        return (
-            2 * longest
-            if self._reuse.protected_age and place.ticket.prompt.begins_conversation()
-            else longest
-        )
+        wait = self._fair_wait(place)
+        if self._reuse.protected_age:
+            # Served in turn, the conversations that are now cached would go cold, and lengthen that wait.
+            # A new one waits longer still, since each that is let into a full cache pushes another out.
+            chain, prompt = place.ticket.request.chain, place.ticket.prompt
+            wait *= 2 * (1 + (prompt.begins_conversation() and not (chain and chain.previous)))
+        return max(wait, self._patience())
