@@ -136,7 +136,7 @@ class Load:
                 )  # fmt: skip
                 self._learn(Seconds(now - max(placed_at, self._last_first_token_at)), work, now)
                 if overlapped and ttft > _QUEUEING_FACTOR * self._last_ttft + _QUEUEING_SECONDS:
-                    self._serial_slowness += max(0.0, self.speed.prefill - self._serial_slowness) / 2
+                    self.saw_queue()
                 self._last_ttft = ttft
             self._last_first_token_at = now
             self._plan(now)
@@ -180,9 +180,14 @@ class Load:
         """How long a prompt's prefill holds up the engine's other requests."""
         return self.serial_share * self.speed.prefill_seconds(cached, tokens)
 
-    def fade_speed(self) -> None:
+    def saw_queue(self) -> None:
+        """Requests do wait for each other here, so its slowness is not mere latency."""
+        self._serial_slowness += max(0.0, self.speed.prefill - self._serial_slowness) / 2
+
+    def review_speed(self, idle: bool) -> None:
         """An engine that is passed over for being slow must be tried again some time."""
-        self.slowness.fade()
+        if idle:
+            self.slowness.fade()
         self._choose_speed()
 
     def assume_speed(self, prefill: float, decode: float, of_the_pool: bool) -> None:
@@ -281,5 +286,6 @@ class Load:
             self._choose_speed()
 
     def _choose_speed(self) -> None:
-        self.speed = self.slowness if self.slowness.differs_from(self._pool) else self._pool
+        differs = self.slowness.differs_from(self._pool, self.batch, self.context)
+        self.speed = self.slowness if differs else self._pool
         self.serial_share = min(1.0, self._serial_slowness / self.speed.prefill)

@@ -40,6 +40,7 @@ _MOST_DEVIATIONS: Final = 3.0
 _FASTEST, _SLOWEST = 1e-3, 1e3
 _CONVINCING_SAMPLES: Final = 8
 _ALIKE: Final = 1.2
+_ALIKE_NOW: Final = 1.1  # For a step with its present batch, on which objectives hang.
 _FADING: Final = 0.9
 _PRIOR: Final = [
     [
@@ -78,11 +79,13 @@ class Speed:
         fixed, experts, sequence, token, _, _ = self.rates
         return fixed + experts * batch / (batch + _HALF_OF_EXPERTS) + sequence * batch + token * context
 
-    def differs_from(self, usual: "Speed") -> bool:
+    def differs_from(self, usual: "Speed", batch: float, context: float) -> bool:
         """Like engines must cost exactly alike, or noise would decide between them."""
+        step = self.step_seconds(batch, context) / usual.step_seconds(batch, context)
         return self._samples >= _CONVINCING_SAMPLES and not (
             1 / _ALIKE < self.prefill / usual.prefill < _ALIKE
             and 1 / _ALIKE < self.decode / usual.decode < _ALIKE
+            and 1 / _ALIKE_NOW < step < _ALIKE_NOW
         )
 
     def fade(self) -> None:

@@ -17,7 +17,7 @@ from scorer.tickets import Cost, Ticket
 _MISS: Final = 32.0
 # Late and background requests may cause this many misses for a usual request's engine time.
 _SLIGHT: Final = 0.03
-# Waits turn out about this many times as long as forecast, since other requests start meanwhile.
+# Waits for credit turn out about this many times as long as forecast, since other requests start meanwhile.
 _WAIT_OVERRUN: Final = 2.0
 # The chance that a request which waits for the engine starts right behind this one.
 _FOLLOWED: Final = 0.5
@@ -41,7 +41,7 @@ class Gate:
 
     def until_ended(self, load: Load, requests: float) -> float:
         """Seconds until this many of the engine's requests have ended."""
-        return _WAIT_OVERRUN * max(1.0, requests) * self._outputs.all.mean * load.step / max(1.0, load.batch)
+        return max(1.0, requests) * self._outputs.all.mean * load.step / max(1.0, load.batch)
 
     def admit(self, ticket: Ticket, cost: Cost, follower: float, overdue: bool, now: float) -> Admission:
         """`follower` is the prefill, in seconds, of a request behind it that waits for this engine."""
@@ -69,12 +69,12 @@ class Gate:
             own += _FOLLOWED * benefit * (chance(promise, credit - follower, 1.0, step) - risk)
 
         others, above, wait = harm(load, promise.flow.rank, now + cost.queue, work, step)
+        wait = max(_WAIT_OVERRUN * wait, load.step)
         if step > safe_step(promise) and (each := (load.step - load.speed.rates.steps) / load.batch) > 0:
             wait = max(wait, self.until_ended(load, (step - safe_step(promise)) / each))
         if young_for := self._displaces_for(ticket, cost, now):
             others += _KNOCK_ON * max(1.0, promise.value) * scarcity(demand, promise.flow.rank, now)
             wait = max(wait, young_for)
-        wait = max(_WAIT_OVERRUN * wait, load.step)
 
         size = load.engine_seconds(tokens, cost.matched, promise.outputs.mean) / (demand.usual_seconds or 1.0)
         # An engine on which nobody is on time is left to the late, unless a higher rank needs it.

@@ -23,7 +23,7 @@ from scorer.policy.affinity import BRANCHES_PER_COPY, Affinity
 from scorer.tickets import Cost, Ticket
 
 # Even with nobody waiting, a second of prefill delays about this many requests that run or are about to.
-_ENGINE_TIME: Final = 8.0
+_ENGINE_TIME: Final = 12.0
 # The share of a reply for which the batch that it joins stays as it is.
 _BATCH_LIFE: Final = 0.5
 

@@ -3,11 +3,12 @@
 import json
 import math
 from random import Random
+from statistics import median
 
 import pytest
 
 from scorer.objectives import Objective
-from sim.engine import Profile
+from sim.engine.profile import PRESETS, Profile
 from sim.replay.run import replay
 from sim.scenario.setup import Setup
 from sim.traces.load import load_trace
@@ -75,6 +76,12 @@ def test_an_objective_out_of_reach_does_not_slow_the_pool(tmp_path, token_second
     ours, theirs = run(trace, setup).figures, run(trace, setup, "least-requests").figures
     assert ours.throughput > 0.98 * theirs.throughput
     assert ours.e2e_mean < 1.5 * theirs.e2e_mean
+
+
+def test_an_overloaded_slow_pool_keeps_its_queue_in_the_router_with_nothing_streamed(tmp_path):
+    setup = Setup(pods=2, profile=PRESETS["32b-2xh100"], unstreamed_share=1, patience=60)
+    jobs = run(like_requests(tmp_path, 5, 16, 50), setup).jobs
+    assert median(job.first_token_at - job.placed_at for job in jobs if not job.failed) < 1.5
 
 
 def test_a_tenants_flood_leaves_the_others_on_time():
