@@ -40,9 +40,9 @@ class Demand:
         self.usual_tokens += (self._tokens.limit(tokens) - self.usual_tokens) / self._requests
         self.usual_seconds += (self._seconds.limit(engine_seconds) - self.usual_seconds) / self._requests
 
-    def learn_fate(self, served_well: bool) -> None:
+    def learn_fate(self, chance_on_time: float) -> None:
         self._fates = min(self._fates + 1, _REQUESTS_REMEMBERED)
-        self.miss_share += (1 - served_well - self.miss_share) / self._fates
+        self.miss_share += (1 - chance_on_time - self.miss_share) / self._fates
 
     def learn_wait(self, rank: Rank, share: float, value: float, now: float) -> None:
         weight = max(value / _CROWDING_REQUESTS, (now - self._waited_at) / _CROWDING_SECONDS)

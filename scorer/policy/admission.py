@@ -70,8 +70,10 @@ class Gate:
 
         others, above, wait = harm(load, promise.flow.rank, now + cost.queue, work, step)
         wait = max(_WAIT_OVERRUN * wait, load.step)
-        if step > safe_step(promise) and (each := (load.step - load.speed.rates.steps) / load.batch) > 0:
-            wait = max(wait, self.until_ended(load, (step - safe_step(promise)) / each))
+        # Waiting cures slow steps only where the engine would be quick enough with nobody else on it.
+        curable = load.speed.step_seconds(1, tokens) < (safe := safe_step(promise))
+        if curable and step > safe and (each := (load.step - load.speed.rates.steps) / load.batch) > 0:
+            wait = max(wait, self.until_ended(load, (step - safe) / each))
         if young_for := self._displaces_for(ticket, cost, now):
             others += _KNOCK_ON * max(1.0, promise.value) * scarcity(demand, promise.flow.rank, now)
             wait = max(wait, young_for)
@@ -83,7 +85,7 @@ class Gate:
             # The longer it has been put off, the longer it is likely to be, so it turns to other engines.
             delay = max(wait, work) + now - ticket.submitted_at
             return Admission(delay, miss_price * promise.value, on_time)
-        avoidable = others + stake * risk
+        avoidable = others + stake * risk if curable else 0.0
         if slack > load.step and miss_price * avoidable > wait:
             delay = min(wait, slack)
             return Admission(delay, miss_price * (own + others - avoidable * delay / wait), on_time)

@@ -81,7 +81,7 @@ class Pricer:
         # A burst on a prefix that is still being prefilled is different, and stays together.
         common = min(tokens, prompt.common_tokens(len(engines), BRANCHES_PER_COPY))
         nudges = self._affinity.nudges(prompt, engines, price * pool.prefill_seconds(common, tokens))
-        needs, steps = tokens + outputs.held, _BATCH_LIFE * outputs.mean
+        steps = _BATCH_LIFE * outputs.mean
         priced = work = prefill = displaced = own_step = -1.0
 
         costs = []
@@ -112,7 +112,7 @@ class Pricer:
                     queue, starts_in = load.prefill_ends_at - now, max(0.0, load.opens_at - now)
                 # One request may queue for a seat, so that the seat is taken at once and a new limit shows.
                 must_end = requests + foreign - load.seats
-                short = cache.pinned + needs - running.get(cache, 0.0) - load.room
+                short = cache.pinned + tokens - running.get(cache, 0.0) - load.room
                 if short > 0 and engine.uses_memory:
                     must_end = max(must_end, requests * short / (cache.pinned + 1))
                 if must_end >= 0:

@@ -62,7 +62,7 @@ class Deadlines:
                 self.watch(place, math.inf)
                 continue
             if place.stage is Stage.ON_TIME:
-                self._demand.learn_fate(False)
+                self._demand.learn_fate(0.0)
             since = place.ticket.submitted_at
             overdue_at = since + self._longest_wait(place)
             if (stage := Stage.OVERDUE if overdue_at <= now else Stage.LATE) is not place.stage:

@@ -242,9 +242,7 @@ class Turns:
 
     def _learn_fate(self, ticket: Ticket, best: Cost) -> None:
         if ticket.promise.value:
-            # Load can be shed, but nothing helps a request that even an idle engine is too slow for.
-            idle_step = best.engine.load.speed.step_seconds(1, ticket.prompt.tokens)
-            self._demand.learn_fate(idle_step < ticket.promise.token_seconds)
+            self._demand.learn_fate(best.chance)
 
 
 def _book(ahead: dict[Engine, float], place: Place, now: float) -> bool:

@@ -40,6 +40,7 @@ def _start(trace: Trace) -> None:
     global _trace
     _trace = trace
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends the pool
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # a handler of the parent's would keep it alive
 
 
 def _call(task: tuple[Callable[..., T], tuple[Any, ...]]) -> T:
