@@ -40,6 +40,7 @@ class Place:
     booked_until: float = 0.0
     work: float = 0.0
     second: bool = False  # Whether another had booked that engine.
+    confined: bool = False  # Whether some engines of its model cannot take it.
     look_at: float = -math.inf
 
     def __post_init__(self) -> None:
@@ -114,11 +115,13 @@ class Line:
         place.stage_as(stage)
         self.join(place)
 
-    def bring_forward(self, group: int) -> None:
-        """Their shared text is being prefilled, so they cost little now and would cost much later."""
-        for place in [each for each in self._groups.get(group, ()) if each.stage is not Stage.ON_TIME]:
+    def bring_forward(self, group: int) -> bool:
+        """Their shared text is being prefilled, so late ones cost little now and would cost much later."""
+        late = [each for each in self._groups.get(group, ()) if each.stage in (Stage.LATE, Stage.OVERDUE)]
+        for place in late:
             place.look_at = -math.inf
             self.restage(place, Stage.FOLLOWING)
+        return bool(late)
 
     def follow_ranks(self) -> None:
         for place in self.ordered:

@@ -24,7 +24,7 @@ from scorer.tickets import Cost, Ticket
 # A forecast is good for about this long.
 _LOOK_AGAIN_SECONDS: Final = 0.5
 # One event prices at most this many requests that then stay, which bounds its CPU however long the line is.
-_MOST_QUOTES: Final = 6
+_MOST_QUOTES: Final = 4
 
 _Leaving = Iterator[tuple[Ticket, Cost | None]]
 
@@ -57,7 +57,8 @@ class Turns:
                 _book(ahead, other, now)
         best = self._quote(ticket, engines, self._bookings(place, ahead), False, now)
         if not best.starts_in:
-            self._learn_fate(ticket, best)
+            if ticket.promise.value:
+                self._demand.learn_fate(best.chance)
             return best
         place = place or self._place_for(ticket, engines[0])
         request = ticket.request
@@ -65,10 +66,9 @@ class Turns:
             if not self._drop(self._line.gives_way_to(request.tenant, request.body_bytes, place.key[0])):
                 raise LineFull
         self._line.join(place)
-        self._put_off(place, best, ahead, now)
+        self._put_off(place, best, engines, ahead, now)
         self._ready.add(best.engine)
-        if len(self._booked) < _MOST_QUOTES * len(self._engines):
-            self._booked.append(place)
+        self._note_booking(place)
         late_at = ticket.promise.first_token_by - min([cost.work for cost in ticket.costs])
         self._deadlines.watch(place, max(now, late_at))
         self.wake_at = min(self.wake_at, place.look_at, self._deadlines.next_at)
@@ -115,59 +115,64 @@ class Turns:
             yield ticket, self._quote(ticket, engines, Bookings(), True, now) if engines else None
 
     def _start(self, now: float) -> _Leaving:
+        """Goes down the line until every engine is taken or booked, or a free one has had enough offers."""
         free = {engine for engine in self._ready if self._is_open(engine, now)}
-        ahead: dict[Engine, float] = {}
-        booked, ordered = [], self._line.ordered
-        position, quotes, models = 0, _MOST_QUOTES, self._models_served(free)
-        while position < len(ordered) and models and quotes:
-            place, open_engines = ordered[position], len(free)
-            ticket = place.ticket
-            if ticket.request.model not in models:
-                position += 1
+        models, ordered, ahead = self._models_served(free), self._line.ordered, dict[Engine, float]()
+        idle = {engine for engine in self._changed if not engine.load.generating}
+        position, quotes, offers, self._booked = 0, _MOST_QUOTES, _MOST_QUOTES * len(self._engines), []
+        while position < len(ordered) and models and quotes and offers:
+            place, position = ordered[position], position + 1
+            if place.ticket.request.model not in models:
                 continue
-            best, stays = None, True
-            if now >= place.look_at or self._has_news(place, free):
-                engines, overdue = able(ticket, self._engines), place.stage <= Stage.OVERDUE
-                best = (
-                    self._quote(ticket, engines, self._bookings(place, ahead), overdue, now)
-                    if engines
-                    else None
-                )
-                if best and best.starts_in:
-                    quotes -= 1
-                    self._put_off(place, best, ahead, now)
-                else:
-                    stays = False
-            if stays:
-                position += 1
-                self.wake_at = min(self.wake_at, place.look_at)
-                if _book(ahead, place, now):
-                    booked.append(place)
-                    free.discard(place.wants)
-            else:
-                if best and place.stage is Stage.ON_TIME:
-                    self._learn_fate(ticket, best)
-                yield self._leave(ticket), best
-                if best and 2 * best.matched < ticket.prompt.tokens and self._deadlines.owes_turns(place):
-                    self._line.bring_forward(place.group)
-                    position = 0
-                    ahead.clear()
-                    booked.clear()
-                if best and not self._is_open(best.engine, now):
-                    free.discard(best.engine)
-            if len(free) < open_engines:
-                models = self._models_served(free)
+            if now >= place.look_at or self._has_news(place, free, idle):
+                best = self._quote_again(place, ahead, now)
+                if best is None or not best.starts_in:
+                    yield self._leave(place.ticket), best
+                    position -= 1
+                    if best and self._brings_others_forward(place, best):
+                        position, ahead = 0, {}
+                    if best and not self._is_open(best.engine, now):
+                        free.discard(best.engine)
+                        models = self._models_served(free)
+                    continue
+                quotes -= 1
+            offers -= not place.confined
+            if place.look_at < self.wake_at:
+                self.wake_at = place.look_at
+            if _book(ahead, place, now):
+                self._note_booking(place)
+                if place.wants in free:
+                    free.remove(place.wants)
+                    models = self._models_served(free)
         if not quotes:
             self.wake_at = min(self.wake_at, now + _LOOK_AGAIN_SECONDS / _MOST_QUOTES**2)
-        self._booked = booked[: _MOST_QUOTES * len(self._engines)] if self._line else []
 
-    def _has_news(self, place: Place, free: set[Engine]) -> bool:
+    def _has_news(self, place: Place, free: set[Engine], idle: set[Engine]) -> bool:
         """Whether the engine that it wants has changed or is no longer booked, or another has fallen idle."""
-        return (place.second and place.wants in free) or any(
-            engine is place.wants
-            or (not engine.load.generating and any(cost.engine is engine for cost in place.ticket.costs))
-            for engine in self._changed & free
+        if place.wants in free and (place.second or place.wants in self._changed):
+            return True
+        return not idle.isdisjoint(free) and any(
+            cost.engine in idle and cost.engine in free for cost in place.ticket.costs
         )
+
+    def _quote_again(self, place: Place, ahead: dict[Engine, float], now: float) -> Cost | None:
+        ticket = place.ticket
+        if not (engines := able(ticket, self._engines)):
+            return None
+        best = self._quote(ticket, engines, self._bookings(place, ahead), place.stage <= Stage.OVERDUE, now)
+        if best.starts_in:
+            self._put_off(place, best, engines, ahead, now)
+        elif place.stage is Stage.ON_TIME:
+            self._demand.learn_fate(best.chance)
+        return best
+
+    def _brings_others_forward(self, place: Place, best: Cost) -> bool:
+        cold = 2 * best.matched < place.ticket.prompt.tokens
+        return cold and self._deadlines.owes_turns(place) and self._line.bring_forward(place.group)
+
+    def _note_booking(self, place: Place) -> None:
+        if len(self._booked) < _MOST_QUOTES * len(self._engines):
+            self._booked.append(place)
 
     def _is_open(self, engine: Engine, now: float) -> bool:
         """If it is not, the line looks again when it will be."""
@@ -202,8 +207,11 @@ class Turns:
         ticket.costs = self._pricer.costs(ticket, preferred(ticket, engines), bookings, overdue, now)
         return cheapest(ticket.costs)
 
-    def _put_off(self, place: Place, best: Cost, ahead: dict[Engine, float], now: float) -> None:
+    def _put_off(
+        self, place: Place, best: Cost, engines: list[Engine], ahead: dict[Engine, float], now: float
+    ) -> None:
         self._unbook(place)
+        place.confined = place.ticket.only is not None or len(place.ticket.costs) < len(engines)
         place.wants, place.work, place.second = best.engine, best.work, best.engine in ahead
         place.look_at = math.nextafter(now + min(best.starts_in, _LOOK_AGAIN_SECONDS), math.inf)
         # One that is about to turn late stands ahead of others that are not, and must not hold them up.
@@ -240,13 +248,10 @@ class Turns:
             self._deadlines.clear()
         return ticket
 
-    def _learn_fate(self, ticket: Ticket, best: Cost) -> None:
-        if ticket.promise.value:
-            self._demand.learn_fate(best.chance)
-
 
 def _book(ahead: dict[Engine, float], place: Place, now: float) -> bool:
     if place.wants is None or place.booked_until <= now:
         return False
-    ahead[place.wants] = max(ahead.get(place.wants, 0.0), place.booked_until - now)
+    if place.booked_until - now > ahead.get(place.wants, 0.0):
+        ahead[place.wants] = place.booked_until - now
     return True
