@@ -85,7 +85,10 @@ class Ejection:
             self._served - record.pool_served,
             self._failed - record.pool_failed - record.failures,
         )
-        chance = ((failed + 1) / (failed + served + 2)) ** len(record.run)
+        # The others' rate of failure is itself an estimate, which each failure of the run would raise.
+        chance = math.prod(
+            (failed + 1 + more) / (failed + served + 2 + more) for more in range(len(record.run))
+        )
         if served and len(record.run) >= _SHORTEST_RUN and chance < _CHANCE_OF_A_RUN:
             self._eject(visit.pod, record, fault)
 

@@ -16,7 +16,7 @@ from scorer.tickets import Cost, Ticket
 # A miss is as bad as a wait of this many times the engine time of a usual request.
 _MISS: Final = 32.0
 # Late and background requests may cause this many misses for a usual request's engine time.
-_SLIGHT: Final = 0.03
+SLIGHT: Final = 0.03
 # Waits for credit turn out about this many times as long as forecast, since other requests start meanwhile.
 _WAIT_OVERRUN: Final = 2.0
 # The chance that a request which waits for the engine starts right behind this one.
@@ -48,10 +48,8 @@ class Gate:
         promise, tokens, load, demand = ticket.promise, ticket.prompt.tokens, cost.engine.load, self._demand
         if load.prefilling:
             load.catch_up(now)
-        step, work = (
-            load.speed.step_seconds(load.batch + 1, load.context + tokens),
-            cost.work * load.serial_share,
-        )
+        step = load.speed.step_seconds(load.batch + 1, load.context + tokens)
+        work = cost.work * load.serial_share
         slack = promise.first_token_by - now - cost.queue - (1 + OVERRUN) * cost.work - 2 * step
         if ticket.request.stream or not promise.value:
             credit, late = 0.0, min(1.0, max(0.0, -slack / (2 * OVERRUN * cost.work + step)))
@@ -81,7 +79,7 @@ class Gate:
         size = load.engine_seconds(tokens, cost.matched, promise.outputs.mean) / (demand.usual_seconds or 1.0)
         # An engine on which nobody is on time is left to the late, unless a higher rank needs it.
         future = size * scarcity(demand, promise.flow.rank, now, only_above=overdue or not load.hopeful)
-        if slack < wait and (above if overdue else others) + future > benefit + _SLIGHT * size:
+        if slack < wait and (above if overdue else others) + future > benefit + SLIGHT * size:
             # The longer it has been put off, the longer it is likely to be, so it turns to other engines.
             delay = max(wait, work) + now - ticket.submitted_at
             return Admission(delay, miss_price * promise.value, on_time)

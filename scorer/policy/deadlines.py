@@ -1,7 +1,8 @@
 """When a waiting request turns late, when it is overdue, and when the operator's limits end its wait.
 
 An overdue request goes to the front of its rank, and no longer spares that rank's objectives. So the late
-get whatever share of the pool keeps their wait in bounds, and none starves.
+get whatever share of the pool keeps their wait in bounds. Those that higher ranks still hold back keep a
+slight share, so that none starves.
 """
 
 import math
@@ -12,6 +13,7 @@ from typing import Final
 from scorer.calibrate.demand import Demand
 from scorer.calibrate.reuse import Reuse
 from scorer.engine import Engine
+from scorer.policy.admission import SLIGHT
 from scorer.policy.candidates import able
 from scorer.policy.line import Line, Place, Stage
 from scorer.settings import Settings
@@ -31,6 +33,7 @@ class Deadlines:
         self._settings, self._engines, self._line = settings, engines, line
         self._demand, self._reuse = demand, reuse
         self._checks: list[tuple[float, int, Place]] = []
+        self._share_spent_until = -math.inf
 
     @property
     def next_at(self) -> float:
@@ -50,25 +53,33 @@ class Deadlines:
         self._checks.clear()
 
     def expired(self, now: float) -> Iterator[Place]:
-        """Moves requests on to their next stages, and gives those that are at their limit."""
+        """Moves requests on to their next stages, and gives those that can wait no longer."""
         while self._checks and self._checks[0][0] <= now:
             place = heappop(self._checks)[2]
             if place.ticket not in self._line:
                 continue
-            if self.limit(place) <= now:
+            if self.limit(place) <= now or self._takes_share(place, now):
                 yield place
                 continue
-            if place.stage is Stage.FOLLOWING:
-                self.watch(place, math.inf)
-                continue
+            # The bound moves with the line, so it is worked out again each time the wait has doubled.
+            since = place.ticket.submitted_at
+            check_at = now + max(1.0, now - since)
             if place.stage is Stage.ON_TIME:
                 self._demand.learn_fate(0.0)
-            since = place.ticket.submitted_at
-            overdue_at = since + self._longest_wait(place)
-            if (stage := Stage.OVERDUE if overdue_at <= now else Stage.LATE) is not place.stage:
-                self._line.restage(place, stage)
-            # The bound moves with the line, so it is worked out again each time the wait has doubled.
-            self.watch(place, min(overdue_at, now + max(1.0, now - since)) if overdue_at > now else math.inf)
+                self._line.restage(place, Stage.LATE)
+            if place.stage is Stage.LATE:
+                if (overdue_at := since + self._longest_wait(place)) > now:
+                    check_at = min(check_at, overdue_at)
+                else:
+                    self._line.restage(place, Stage.OVERDUE)
+            self.watch(place, check_at)
+
+    def _takes_share(self, place: Place, now: float) -> bool:
+        starving = place.stage <= Stage.OVERDUE and now - place.ticket.submitted_at > _PATIENCE_SECONDS
+        if not starving or now < self._share_spent_until:
+            return False
+        self._share_spent_until = now + place.seconds / (SLIGHT * max(1, len(self._engines)))
+        return True
 
     def owes_turns(self, place: Place) -> bool:
         """Whether the late will be served in any case, so that only work is left to save."""

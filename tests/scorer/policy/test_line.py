@@ -125,6 +125,20 @@ def test_requests_leave_at_once_when_their_last_engine_goes():
     assert not any(each.engine or each.dropped for each in left)
 
 
+def test_a_lower_class_is_not_starved_by_a_higher_one_that_fills_the_pool():
+    scheduler, running = busy()
+    low = submitted(scheduler, 5000, "low", service_class=BATCH)
+    for second in range(300):
+        for number in range(3):
+            running += [
+                each for each in [submitted(scheduler, 12_000, f"{second} {number}", second)] if each.engine
+            ]
+        running += drain(scheduler, second, second + 1, running)
+        running = [each for each in running if not each.finished]
+    assert scheduler.waiting
+    assert 60 < low.placed_at < 300
+
+
 def test_the_longest_wait_sends_and_a_classs_limit_refuses():
     scheduler, brief = pool(max_wait=20), ServiceClass("brief", -1, refuse_after=5)
     tickets = [submitted(scheduler, 20_000, seed) for seed in range(200)]
