@@ -19,7 +19,7 @@ _STRIKES_TO_EJECT: Final = 2
 _FIRST_EJECTION_SECONDS: Final = 2.0
 _LONGEST_EJECTION_SECONDS: Final = 30.0
 _DIVERSION_SECONDS: Final = 1.0
-_CHANCE_OF_A_RUN: Final = 0.001
+_CHANCE_OF_A_RUN: Final = 0.0002
 _SHORTEST_RUN: Final = 3
 _LONGEST_RUN: Final = 64
 # While this many pods in turn are too busy for one request, a refusal says little about any one of them.

@@ -1,7 +1,8 @@
 """When a request had best start on an engine, and the misses to expect if it does.
 
 It starts at once, unless waiting spares more misses than the wait is worth. If it has no slack left, and
-would cause more misses than it has to lose, it is put off and will be late.
+would cause more misses than it has to lose, it is put off and will be late. It is never put off for the sake
+of a lower rank.
 """
 
 from typing import Final, NamedTuple
@@ -66,7 +67,7 @@ class Gate:
         if follower and benefit:
             own += _FOLLOWED * benefit * (chance(promise, credit - follower, 1.0, step) - risk)
 
-        others, above, wait = harm(load, promise.flow.rank, now + cost.queue, work, step)
+        others, above, below, wait = harm(load, promise.flow.rank, now + cost.queue, work, step)
         wait = max(_WAIT_OVERRUN * wait, load.step)
         # Waiting cures slow steps only where the engine would be quick enough with nobody else on it.
         curable = load.speed.step_seconds(1, tokens) < (safe := safe_step(promise))
@@ -79,7 +80,7 @@ class Gate:
         size = load.engine_seconds(tokens, cost.matched, promise.outputs.mean) / (demand.usual_seconds or 1.0)
         # An engine on which nobody is on time is left to the late, unless a higher rank needs it.
         future = size * scarcity(demand, promise.flow.rank, now, only_above=overdue or not load.hopeful)
-        if slack < wait and (above if overdue else others) + future > benefit + SLIGHT * size:
+        if slack < wait and (above if overdue else others - below) + future > benefit + SLIGHT * size:
             # The longer it has been put off, the longer it is likely to be, so it turns to other engines.
             delay = max(wait, work) + now - ticket.submitted_at
             return Admission(delay, miss_price * promise.value, on_time)

@@ -77,7 +77,7 @@ class Line:
         self._places: dict[Ticket, Place] = {}
         self._holdings: dict[str, _Holding] = {}
         self._groups: dict[int, dict[Place, None]] = {}
-        self._seconds: dict[tuple[str | None, bool], float] = {}  # By model, and whether in the background.
+        self._seconds: dict[str | None, dict[Rank, float]] = {}  # Of engine time, by model.
 
     def __len__(self) -> int:
         return len(self._places)
@@ -86,8 +86,9 @@ class Line:
         return ticket in self._places
 
     def seconds_beside(self, ticket: Ticket) -> float:
-        """The engine time needed by the requests that wait for its model, in the foreground if it is."""
-        return self._seconds.get((ticket.request.model, ticket.request.service_class.background), 0.0)
+        """The engine time needed by the requests that wait for its model, of its rank or above."""
+        own, ranks = ticket.promise.flow.rank, self._seconds.get(ticket.request.model, {})
+        return sum([seconds for rank, seconds in ranks.items() if rank <= own])
 
     def has_room_for(self, ticket: Ticket) -> bool:
         return self._settings.has_room_to_wait(len(self), self.held_bytes, ticket.request.body_bytes)
@@ -126,7 +127,9 @@ class Line:
     def follow_ranks(self) -> None:
         for place in self.ordered:
             if place.key[0] != (rank := place.ticket.promise.flow.rank):
+                self._count_seconds(place, -1)
                 place.key = (rank, *place.key[1:])
+                self._count_seconds(place, 1)
         for places in (self.ordered, *(holding.places for holding in self._holdings.values())):
             places.sort(key=_key)
 
@@ -145,12 +148,13 @@ class Line:
         request = place.ticket.request
         self.held_bytes += change * request.body_bytes
         holding.share += change * self._share_of(request.tenant, request.body_bytes)
-        kind = (request.model, request.service_class.background)
-        self._seconds[kind] = self._seconds.get(kind, 0.0) + change * place.seconds
+        self._count_seconds(place, change)
         self.models[request.model] += change
         if not holding.places:
             del self._holdings[request.tenant.id]
         if not self.models[request.model]:
-            del self.models[request.model]
-            for background in (False, True):
-                self._seconds.pop((request.model, background), None)
+            del self.models[request.model], self._seconds[request.model]
+
+    def _count_seconds(self, place: Place, change: int) -> None:
+        ranks = self._seconds.setdefault(place.ticket.request.model, {})
+        ranks[place.key[0]] = ranks.get(place.key[0], 0.0) + change * place.seconds

@@ -33,6 +33,7 @@ _MOST_EXAMINED: Final = 10
 class Harm(NamedTuple):
     misses: float
     above: float  # Those of them in higher ranks.
+    below: float
     wait: float  # The seconds after which they would be spared.
 
 
@@ -49,11 +50,14 @@ def promise_to(
 
 
 def scarcity(demand: Demand, rank: Rank, now: float, only_above: bool = False) -> float:
-    """The misses that a usual request's engine time causes among requests that are yet to come."""
-    crowding = 0.0
-    for theirs, part in demand.crowding.items():
-        if theirs < rank or not only_above:
-            crowding += part if theirs <= rank else part / _RANK_WEIGHT
+    """The misses that a usual request's engine time causes among those yet to come, of its rank or above."""
+    crowding = sum(
+        [
+            part
+            for theirs, part in demand.crowding.items()
+            if theirs < rank or (theirs == rank and not only_above)
+        ]
+    )
     return min(1.0, _CROWDING_MISSES * crowding) * demand.presence(now) if crowding else 0.0
 
 
@@ -87,7 +91,7 @@ def harm(load: Load, rank: Rank, start: float, stall: float, step: float) -> Har
         if (credit := later_tokens * allowed - start + entry.paced_from) < stall or allowed < safe_above
     ]
     sample = at_risk[:: -1 - len(at_risk) // _MOST_EXAMINED]
-    misses = above = wait = 0.0
+    misses = above = below = wait = 0.0
     for theirs, credit, generated in sample:
         added = chance(theirs, credit - stall, generated, step)
         if added and (added := added - chance(theirs, credit, generated, before)) > 0:
@@ -97,6 +101,7 @@ def harm(load: Load, rank: Rank, start: float, stall: float, step: float) -> Har
                 above += added
             elif theirs.flow.rank > rank:
                 added /= _RANK_WEIGHT
+                below += added
             misses += added
             # It is spared once it has earned the credit, or has ended.
             if credit < stall:
@@ -104,4 +109,4 @@ def harm(load: Load, rank: Rank, start: float, stall: float, step: float) -> Har
                     theirs.token_seconds - before, _MARGIN * theirs.token_seconds
                 )
                 wait += added * min(to_earn, theirs.outputs.typical_rest(generated))
-    return Harm(misses, above, before * wait / misses if misses else 0.0)
+    return Harm(misses, above, below, before * wait / misses if misses else 0.0)

@@ -86,10 +86,11 @@ def test_an_overloaded_slow_pool_keeps_its_queue_in_the_router_with_nothing_stre
 
 def test_a_tenants_flood_leaves_the_others_on_time():
     trace = load_trace(["noisy-neighbour"], Limits())
-    trace.requests = [request for request in trace.requests if 40 < request.at < 110]
-    tenants = replay(trace, "default", Setup(pods=3, patience=10)).figures.by_tenant
+    trace.requests = [request for request in trace.requests if 60 < request.at < 100]
+    tenants = replay(trace, "default", Setup(pods=3)).figures.by_tenant
     assert tenants.pop("noisy").slo_attainment < 0.6
-    assert min(each.slo_attainment for each in tenants.values()) > 0.95
+    assert min(each.slo_attainment for each in tenants.values()) > 0.9
+    assert max(each.longest_wait for each in tenants.values()) < 15
 
 
 def test_overload_drains_on_all_pods_when_memory_is_the_limit(tmp_path):
