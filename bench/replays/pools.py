@@ -68,6 +68,7 @@ _ENGINES = {
     **{
         f"{seats}-seats": {"profile": structs.replace(MIDDLE.profile, max_running=seats)} for seats in (4, 32)
     },
+    "patient-clients": {"patience": 600.0},
 }
 ENGINE_TRIALS = [
     CapacityTrial(f"synthetic {name}", Case(SYNTHETIC, setup=MIDDLE).under(**changes), least=1.0)
@@ -82,4 +83,9 @@ def workloads(lab: Lab) -> None:
 
 
 def engines(lab: Lab) -> None:
-    report(lab, "With no streamed replies, and with few seats a pod", ENGINE_TRIALS, listed(STRONGEST))
+    report(
+        lab,
+        "With no streamed replies, few seats a pod, or clients that wait ten minutes",
+        ENGINE_TRIALS,
+        listed(STRONGEST),
+    )

@@ -85,6 +85,9 @@ class Line:
     def __contains__(self, ticket: Ticket) -> bool:
         return ticket in self._places
 
+    def count_of(self, tenant: str) -> int:
+        return len(self._holdings[tenant].places) if tenant in self._holdings else 0
+
     def seconds_beside(self, ticket: Ticket) -> float:
         """The engine time needed by the requests that wait for its model, of its rank or above."""
         own, ranks = ticket.promise.flow.rank, self._seconds.get(ticket.request.model, {})

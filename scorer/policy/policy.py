@@ -25,7 +25,7 @@ class Policy:
         self, settings: Settings, engines: Sequence[Engine], outputs: OutputLengths, pool: Speed
     ) -> None:
         """`engines` is the scheduler's own list, which changes with the pool."""
-        self._settings, self._outputs, self._turn = settings, outputs, 0
+        self._settings, self._engines, self._outputs, self._turn = settings, engines, outputs, 0
         self._demand, self._reuse, self._affinity, self._shares = Demand(), Reuse(), Affinity(pool), Shares()
         self._pricer = Pricer(self._affinity, self._reuse, Gate(self._demand, self._reuse, outputs), pool)
         self.line = Line(settings)
@@ -42,7 +42,10 @@ class Policy:
     def scraped(self, engine: Engine, now: float) -> None:
         self._reuse.assess(engine.cache, now)
         self._affinity.scraped(engine)
-        self._shares.review(now)
+        self._shares.review(self._backlogged, now)
+
+    def _backlogged(self, tenant: str) -> bool:
+        return self.line.count_of(tenant) > 2 * len(self._engines)
 
     def entered(self, ticket: Ticket, now: float) -> None:
         prompt, flow = ticket.prompt, self._shares.flow(ticket.request, now)

@@ -1,10 +1,12 @@
 """Ranks flows: by their class, then by how far their tenant is over its share, then by the client's urgency.
 
 A tenant's use is the engine time that it was lately given, over its weight. Tenants at or below the mean are
-all alike, so that fairness costs nothing until some tenant stands out.
+all alike, and so are those with no backlog. Ranking one tenant behind another sheds its cheap requests before
+the other's costly ones, so fairness is paid for only when some tenant piles up work.
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Final
 
@@ -26,6 +28,7 @@ _Band = tuple[int, ...]  # Classes of one priority. It is the start of a rank.
 
 @dataclass(slots=True, eq=False)
 class _Account:
+    tenant: str
     band: _Band
     weight: float = 1.0
     used: float = 0.0
@@ -56,7 +59,7 @@ class Shares:
         account = self._account(request, now)
         account.used = max(0.0, account.used + engine_seconds)
 
-    def review(self, now: float) -> None:
+    def review(self, backlogged: Callable[[str], bool], now: float) -> None:
         if now < self._reviewed_at + _REVIEW_SECONDS:
             return
         fading, self._reviewed_at = math.exp((self._reviewed_at - now) / _MEMORY_SECONDS), now
@@ -71,7 +74,8 @@ class Shares:
             # Nobody saves up while quiet, or a newcomer's flood would outrank the steady tenants for long.
             account.used = max(account.used, share / _TOLERANCE**2)
             share += _REVIEW_SECONDS
-            tier = int(math.log(account.used / share, _TOLERANCE)) if account.used > share else 0
+            over = account.used > share and backlogged(account.tenant)
+            tier = int(math.log(account.used / share, _TOLERANCE)) if over else 0
             if now - account.seen_at > _MEMORY_SECONDS:
                 del self._active[account]
                 account.used = tier = 0
@@ -85,7 +89,7 @@ class Shares:
         if account is None:
             if len(self._accounts) >= MOST_TENANTS:
                 self._active.pop(self._accounts.popitem()[1], None)
-            account = self._accounts[key] = _Account(band)
+            account = self._accounts[key] = _Account(*key)
         account.weight, account.seen_at, self._active[account] = request.tenant.weight, now, None
         return account
 
