@@ -18,7 +18,7 @@ $(ATHERIS)/.ready: | $(READY)
 	touch $@
 
 fuzz: $(READY) $(ATHERIS)/.ready
-	for target in $(or $(ONLY),prompt usage metrics traces); do \
+	for target in $(or $(ONLY),prompt usage metrics traces config); do \
 		PYTHONPATH=$(ATHERIS) $(BIN)/python -m bench.fuzz $$target .cache/fuzz/$$target \
 			-max_total_time=$(FUZZ_SECONDS) -verbosity=0 -print_final_stats=1 || exit; \
 	done

@@ -149,8 +149,6 @@ class Engine:
         load.set_limits(room, self._seats.read(scrape))
         if scrape.running is not None:
             self.foreign = max(0.0, scrape.running + (scrape.waiting or 0) - load.in_flight - self._ended)
-        if scrape.waiting:
-            load.saw_queue()
-        load.review_speed(idle=not self.active)
+        load.review_speed(bool(scrape.waiting), idle=not self.active)
         load.catch_up(now)
         self.audit.count(scrape, self.foreign > 0, now)

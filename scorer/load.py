@@ -12,7 +12,8 @@ from operator import sub
 from typing import Final
 
 from scorer.cache.view import PromptView
-from scorer.calibrate.speed import REFERENCE, STEP_TOKENS, Speed, Work, experts_woken
+from scorer.calibrate.speed import STEP_TOKENS, Speed, Work, experts_woken
+from scorer.calibrate.timing import Timing
 from scorer.promise import Promise
 from scorer.units import Seconds
 
@@ -20,11 +21,6 @@ from scorer.units import Seconds
 _LOOKAHEAD_TOKENS: Final = 4096
 # A prefill may take this share longer than forecast, since its tokens are an estimate.
 OVERRUN: Final = 0.3
-_QUEUEING_FACTOR: Final = 1.25
-_QUEUEING_SECONDS: Final = 0.05
-# Once an engine's speed is known, more samples would cost time and teach nothing.
-_SAMPLES_TO_KNOW: Final = 100
-_SECONDS_BETWEEN_SAMPLES: Final = 0.5
 _NO_WORK: Final = Work(0, 0, 0, 0, 0, 0)
 
 
@@ -47,8 +43,7 @@ class LoadEntry:
 
 class Load:
     def __init__(self, pool: Speed) -> None:
-        self.slowness = Speed(pool.rates)
-        self.speed = self._pool = pool  # The pool's speed, unless its own is clearly different.
+        self.timing = Timing(pool)
         self.room = math.inf
         """The tokens that running requests can pin. An offload tier adds to the ledger, not to this."""
         self.seats = math.inf
@@ -59,15 +54,11 @@ class Load:
         self.prefill_ends_at = self.opens_at = -math.inf
         self.batch = self.context = 0.0  # The requests in a step, and the tokens that they read.
         self.step = pool.step_seconds(0, 0)
-        self.serial_share = 1.0
-        """The share of a prefill's time that others are known to wait for. The rest may be mere latency."""
         self.context_tokens = 0.0  # In memory, where a shared prefix counts once.
 
         self._queued_tokens = self._queued_seconds = self._prompt_tokens = self._first_steps = 0.0
         self._steps = self._experts = self._sequences = self._read = self._tokens = self._attention = 0.0
-        self._counted_at = self._head_began_at = self._last_first_token_at = self._sampled_at = -math.inf
-        self._last_ttft, self._samples = 0.0, 0
-        self._serial_slowness = 1.0
+        self._counted_at = self._head_began_at = self._last_first_token_at = -math.inf
 
     def set_limits(self, room: float, seats: float) -> None:
         self.room, self.seats = room, seats
@@ -89,8 +80,8 @@ class Load:
         """One request's share of the engine's time, when the engine is as full as it can be."""
         context = prompt + output / 2
         batch = max(1.0, min(self.seats, self.room / (context + 1), STEP_TOKENS))
-        step = self.speed.step_seconds(batch, batch * context)
-        return self.speed.prefill_seconds(cached, prompt) + output * step / batch
+        step = self.timing.speed.step_seconds(batch, batch * context)
+        return self.timing.speed.prefill_seconds(cached, prompt) + output * step / batch
 
     def catch_up(self, now: float) -> None:
         """Presume the first tokens of replies that are not streamed, as far as there is room for them."""
@@ -116,28 +107,13 @@ class Load:
         entry.first_token_at = now
         if entry in self.prefilling:
             self.first_tokens += 1
-            placed_at, tokens, attention = (
-                next(iter(self.prefilling)).placed_at,
-                self._tokens,
-                self._attention,
-            )
+            placed_at = next(iter(self.prefilling)).placed_at
+            tokens, attention = self._tokens, self._attention
             # Whatever was sent before this one has been prefilled too.
             while entry in self.prefilling:
                 self._prefilled(next(iter(self.prefilling)))
             if not entry.crowded:
-                tokens, ttft = self._tokens - tokens, now - entry.placed_at
-                overlapped, batch = placed_at < self._last_first_token_at, max(0.0, self.batch - 1)
-                # On a running engine it first waits for the step under way to end.
-                steps = 1 + tokens / STEP_TOKENS + (batch > 0 and not overlapped) / 2
-                context = max(0.0, self.context - entry.prompt.tokens)
-                work = Work(
-                    steps, steps * experts_woken(batch), steps * batch, steps * context,
-                    tokens, self._attention - attention,
-                )  # fmt: skip
-                self._learn(Seconds(now - max(placed_at, self._last_first_token_at)), work, now)
-                if overlapped and ttft > _QUEUEING_FACTOR * self._last_ttft + _QUEUEING_SECONDS:
-                    self.saw_queue()
-                self._last_ttft = ttft
+                self._learn_from_prefill(entry, placed_at, self._tokens - tokens, self._attention - attention)
             self._last_first_token_at = now
             self._plan(now)
         if entry in self.generating:
@@ -150,7 +126,8 @@ class Load:
             return
         self.catch_up(now)
         entry.work_before = self._work_done(now)
-        entry.prefill_seconds = self.stall_seconds(entry.cached, entry.prompt.tokens)
+        seconds = self.timing.speed.prefill_seconds(entry.cached, entry.prompt.tokens)
+        entry.prefill_seconds = self.timing.serial_share * seconds
         # If the model's time for the head has passed, it says nothing about this request's.
         began_at = max(self._head_began_at, now - self._queued_seconds)
         self.generating[entry] = self.prefilling[entry] = None
@@ -176,24 +153,14 @@ class Load:
         self._first_steps -= entry.first_step
         self._count(entry, -1)
 
-    def stall_seconds(self, cached: float, tokens: float) -> float:
-        """How long a prompt's prefill holds up the engine's other requests."""
-        return self.serial_share * self.speed.prefill_seconds(cached, tokens)
-
-    def saw_queue(self) -> None:
-        """Requests do wait for each other here, so its slowness is not mere latency."""
-        self._serial_slowness += max(0.0, self.speed.prefill - self._serial_slowness) / 2
-
-    def review_speed(self, idle: bool) -> None:
-        """An engine that is passed over for being slow must be tried again some time."""
+    def review_speed(self, queued: bool, idle: bool) -> None:
+        """At each scrape. `queued` is whether the engine says that requests are waiting."""
+        if queued:
+            self.timing.saw_queue()
+        # An engine that is passed over for being slow must be tried again some time.
         if idle:
-            self.slowness.fade()
-        self._choose_speed()
-
-    def assume_speed(self, prefill: float, decode: float, of_the_pool: bool) -> None:
-        rates = [rate * decode for rate in REFERENCE[:-2]] + [rate * prefill for rate in REFERENCE[-2:]]
-        for speed in (self.slowness, self.speed) if of_the_pool else (self.slowness,):
-            speed.assume(rates)
+            self.timing.own.fade()
+        self.timing.choose_speed(self.batch, self.context)
 
     def _start_pacing(self, entry: LoadEntry, first_token_at: float) -> None:
         self._first_steps += self._steps - entry.first_step
@@ -218,7 +185,7 @@ class Load:
         running = min(1.0, self.room / max(1.0, self.context_tokens), self.seats / max(1, requests))
         generated = min(self.room, max(0.0, requests * self._steps - self._first_steps))
         self.batch, self.context = running * requests, running * (self._prompt_tokens + generated)
-        self.step = self.speed.step_seconds(self.batch, self.context)
+        self.step = self.timing.speed.step_seconds(self.batch, self.context)
 
     def _count_steps(self, now: float, stalled_until: float) -> None:
         since, self._counted_at = max(self._counted_at, stalled_until), now
@@ -246,7 +213,7 @@ class Load:
     def _plan(self, head_began_at: float) -> None:
         self._head_began_at = head_began_at
         self.prefill_ends_at = head_began_at + self._queued_seconds
-        self.opens_at = self.prefill_ends_at - self.speed.prefill_seconds(0, _LOOKAHEAD_TOKENS)
+        self.opens_at = self.prefill_ends_at - self.timing.speed.prefill_seconds(0, _LOOKAHEAD_TOKENS)
 
     def _dequeue(self, entry: LoadEntry) -> None:
         del self.prefilling[entry]
@@ -261,6 +228,15 @@ class Load:
         self._tokens += tokens
         self._attention += tokens * (entry.prompt.tokens + entry.cached) / 2
         entry.prompt.prefilled()
+
+    def _learn_from_prefill(self, entry: LoadEntry, began_at: float, tokens: float, attention: float) -> None:
+        now, overlapped = entry.first_token_at, began_at < self._last_first_token_at
+        batch, context = max(0.0, self.batch - 1), max(0.0, self.context - entry.prompt.tokens)
+        # On a running engine it first waits for the step under way to end.
+        steps = 1 + tokens / STEP_TOKENS + (batch > 0 and not overlapped) / 2
+        work = Work(steps, steps * experts_woken(batch), steps * batch, steps * context, tokens, attention)
+        self._learn(Seconds(now - max(began_at, self._last_first_token_at)), work, now)
+        self.timing.learn_first_token(now - entry.placed_at, overlapped)
 
     def _learn_from_reply(self, entry: LoadEntry, output: int, now: float) -> None:
         counted, experts, sequences, read, tokens, attention = map(
@@ -278,14 +254,5 @@ class Load:
             self._learn(Seconds(now - (entry.first_token_at if streamed else entry.placed_at)), work, now)
 
     def _learn(self, seconds: Seconds, work: Work, now: float) -> None:
-        self._samples += 1
-        if now - self._sampled_at >= _SECONDS_BETWEEN_SAMPLES * min(1.0, self._samples / _SAMPLES_TO_KNOW):
-            self._sampled_at = now
-            self.slowness.learn(seconds, work)
-            self._pool.learn(seconds, work)
-            self._choose_speed()
-
-    def _choose_speed(self) -> None:
-        differs = self.slowness.differs_from(self._pool, self.batch, self.context)
-        self.speed = self.slowness if differs else self._pool
-        self.serial_share = min(1.0, self._serial_slowness / self.speed.prefill)
+        if self.timing.learn(seconds, work, now):
+            self.timing.choose_speed(self.batch, self.context)

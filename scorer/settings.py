@@ -44,3 +44,11 @@ def ledger_tokens_of(text: str) -> int | None:
         return int(float(text.replace(",", "")))
     except (ValueError, OverflowError):
         raise UserError(f"--ledger-tokens takes auto or a number of tokens, not {text!r}") from None
+
+
+def max_wait_of(text: str) -> float:
+    """Read `--max-wait`."""
+    try:
+        return math.inf if text.strip().lower() == "off" else float(text)
+    except ValueError:
+        raise UserError(f"--max-wait takes off or a number of seconds, not {text!r}") from None

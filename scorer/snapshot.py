@@ -65,9 +65,9 @@ def take(engine: Engine, now: float) -> Snapshot:
         if node.reply and node.reply.newer is copy and not copy.evicted:
             kept = max(kept, node.reply.reach - node.reply.evicted)
         held.append(Held(number, node.end_byte, node.end, node.measured, kept, now - copy.released_at))
-    speed = engine.load.speed
+    speed = engine.load.timing.speed
     return Snapshot(
-        nodes, held, engine.ledger.capacity, speed.prefill, speed.decode, speed is not engine.load.slowness
+        nodes, held, engine.ledger.capacity, speed.prefill, speed.decode, speed is not engine.load.timing.own
     )
 
 
@@ -92,7 +92,7 @@ def merge(scheduler: Scheduler, engine: Engine, snapshot: Snapshot, now: float) 
 
 def calibrate(engine: Engine, snapshot: Snapshot) -> None:
     """Start from the size and speed that the snapshot's author had learned."""
-    engine.load.assume_speed(snapshot.prefill_slowness, snapshot.decode_slowness, snapshot.like_the_pool)
+    engine.load.timing.assume(snapshot.prefill_slowness, snapshot.decode_slowness, snapshot.like_the_pool)
     if snapshot.capacity != engine.ledger.capacity:
         engine.audit.start_from(snapshot.capacity)
         engine.audit.resize()

@@ -4,9 +4,8 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 from router.cli import simulation as shared
-from router.cli.serve import _max_wait
 from scorer.errors import UserError
-from scorer.settings import Settings, ledger_tokens_of
+from scorer.settings import Settings, ledger_tokens_of, max_wait_of
 
 if TYPE_CHECKING:
     from sim.replay.live import LiveReplay
@@ -78,7 +77,7 @@ def replay(
     settings = Settings(
         ledger_tokens=ledger_tokens_of(ledger_tokens),
         ledger_adapts=ledger_adapts,
-        max_wait=_max_wait(max_wait),
+        max_wait=max_wait_of(max_wait),
     )
     trace, setup = options.prepare()
     setup, runs = replace(setup, threshold_scale=threshold_scale), []

@@ -13,7 +13,7 @@ from router.cli.endpoints import pod_urls
 from router.config import MIB, Config
 from scorer.errors import UserError
 from scorer.objectives import Objective
-from scorer.settings import POLICIES, Settings, ledger_tokens_of
+from scorer.settings import POLICIES, Settings, ledger_tokens_of, max_wait_of
 
 # A type, and the least and most that it may be.
 _TEXT, _TEXTS, _SWITCH, _PATH = (str,), (list[str],), (bool,), (Path,)
@@ -133,7 +133,7 @@ def serve(**flags: Any) -> None:
         "path_prefix": routes.path_prefix(flags["path_prefix"]),
         "allowed_routes": routes.allowed_routes(flags["allow_route"] or ()),
         "ledger_tokens": ledger_tokens_of(flags["ledger_tokens"]),
-        "max_wait": _max_wait(flags["max_wait"]),
+        "max_wait": max_wait_of(flags["max_wait"]),
         "objective": _objective(flags),
         "max_waiting_bytes": flags["max_buffered_bytes"] // 2,
         "ext_proc_tls": not flags["ext_proc_plaintext"],
@@ -150,13 +150,6 @@ def _matching(flags: dict[str, Any], name: str, pattern: str, expected: str) -> 
     if text and not re.fullmatch(pattern, text, re.ASCII):
         raise UserError(f"--{name.replace('_', '-')} takes {expected}")
     return text or None
-
-
-def _max_wait(text: str) -> float:
-    try:
-        return math.inf if text.strip().lower() == "off" else float(text)
-    except ValueError:
-        raise UserError(f"--max-wait takes off or a number of seconds, not {text!r}") from None
 
 
 def _objective(flags: dict[str, Any]) -> Objective:

@@ -22,7 +22,7 @@ SLIGHT: Final = 0.03
 _WAIT_OVERRUN: Final = 2.0
 # The chance that a request which waits for the engine starts right behind this one.
 _FOLLOWED: Final = 0.5
-# A conversation that loses its cache returns cold and displaces another, which costs this many usual requests.
+# A conversation that loses its cache returns cold and displaces another. That costs this many requests.
 _KNOCK_ON: Final = 4.0
 
 
@@ -49,8 +49,9 @@ class Gate:
         promise, tokens, load, demand = ticket.promise, ticket.prompt.tokens, cost.engine.load, self._demand
         if load.prefilling:
             load.catch_up(now)
-        step = load.speed.step_seconds(load.batch + 1, load.context + tokens)
-        work = cost.work * load.serial_share
+        speed = load.timing.speed
+        step = speed.step_seconds(load.batch + 1, load.context + tokens)
+        work = cost.work * load.timing.serial_share
         slack = promise.first_token_by - now - cost.queue - (1 + OVERRUN) * cost.work - 2 * step
         if ticket.request.stream or not promise.value:
             credit, late = 0.0, min(1.0, max(0.0, -slack / (2 * OVERRUN * cost.work + step)))
@@ -70,8 +71,8 @@ class Gate:
         others, above, below, wait = harm(load, promise.flow.rank, now + cost.queue, work, step)
         wait = max(_WAIT_OVERRUN * wait, load.step)
         # Waiting cures slow steps only where the engine would be quick enough with nobody else on it.
-        curable = load.speed.step_seconds(1, tokens) < (safe := safe_step(promise))
-        if curable and step > safe and (each := (load.step - load.speed.rates.steps) / load.batch) > 0:
+        curable = speed.step_seconds(1, tokens) < (safe := safe_step(promise))
+        if curable and step > safe and (each := (load.step - speed.rates.steps) / load.batch) > 0:
             wait = max(wait, self.until_ended(load, (step - safe) / each))
         if young_for := self._displaces_for(ticket, cost, now):
             others += _KNOCK_ON * max(1.0, promise.value) * scarcity(demand, promise.flow.rank, now)

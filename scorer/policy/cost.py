@@ -11,7 +11,7 @@ misses     the objectives that it and the others are expected to miss, by size a
 import math
 from collections.abc import Mapping, Sequence
 from operator import attrgetter
-from typing import Final, NamedTuple
+from typing import Final
 
 from msgspec.structs import replace
 
@@ -20,6 +20,7 @@ from scorer.calibrate.speed import Speed
 from scorer.engine import Engine
 from scorer.policy.admission import Gate
 from scorer.policy.affinity import BRANCHES_PER_COPY, Affinity
+from scorer.policy.bookings import Bookings
 from scorer.tickets import Cost, Ticket
 
 # Even with nobody waiting, a second of prefill delays about this many requests that run or are about to.
@@ -28,13 +29,6 @@ _ENGINE_TIME: Final = 12.0
 _BATCH_LIFE: Final = 0.5
 
 _total: Final = attrgetter("total")
-
-
-class Bookings(NamedTuple):
-    """What other waiting requests want of each engine."""
-
-    ahead: Mapping[Engine, float] = {}  # Seconds until those ahead in the line will have been prefilled.
-    behind: Mapping[Engine, float] = {}  # The prefill of one that is behind.
 
 
 def cheapest(costs: Sequence[Cost]) -> Cost:
@@ -87,7 +81,7 @@ class Pricer:
         costs = []
         for engine, affinity in zip(engines, nudges, strict=True):
             cache, load = engine.cache, engine.load
-            speed, matched = load.speed, held.get(cache, 0.0) if engine.caching else 0.0
+            speed, matched = load.timing.speed, held.get(cache, 0.0) if engine.caching else 0.0
             if matched > tokens:
                 matched = tokens
             # Most engines hold the same prefix as the one before, and are as fast.

@@ -9,8 +9,9 @@ from scorer.calibrate.speed import Speed
 from scorer.engine import Engine
 from scorer.policy.admission import Gate
 from scorer.policy.affinity import Affinity
+from scorer.policy.bookings import Bookings
 from scorer.policy.candidates import preferred
-from scorer.policy.cost import Bookings, Pricer, cheapest
+from scorer.policy.cost import Pricer, cheapest
 from scorer.policy.deadlines import Deadlines
 from scorer.policy.line import Line
 from scorer.policy.misses import promise_to

@@ -1,8 +1,7 @@
 """Whose turn it is. A request that should not start yet waits in the router, and not in an engine.
 
 An engine serves first come, first served, and cannot give a request back. Here the order can change, the
-engine is chosen only when a request leaves, and a client that gives up has cost nothing. Each waiting request
-books the engine that it wants, so that those behind it cannot keep taking that engine.
+engine is chosen only when a request leaves, and a client that gives up has cost nothing.
 """
 
 import math
@@ -14,8 +13,9 @@ from scorer.calibrate.demand import Demand
 from scorer.classes import Tenant
 from scorer.engine import Engine
 from scorer.events import Dropped, LineFull
+from scorer.policy.bookings import BookingDesk, Bookings, add_booking
 from scorer.policy.candidates import able, preferred, serves
-from scorer.policy.cost import Bookings, Pricer, cheapest
+from scorer.policy.cost import Pricer, cheapest
 from scorer.policy.deadlines import Deadlines
 from scorer.policy.line import Line, Place, Stage
 from scorer.policy.shares import Shares
@@ -41,8 +41,7 @@ class Turns:
         self._dropped: dict[Ticket, None] = {}
         self._changed: set[Engine] = set()
         self._ready: set[Engine] = set()
-        self._booked: list[Place] = []  # Those at the front that have booked.
-        self._followers: dict[Engine, Place] = {}  # The latest to book each engine that can still be on time.
+        self._desk = BookingDesk()
 
     @property
     def settled(self) -> bool:
@@ -51,11 +50,9 @@ class Turns:
     def arrive(self, ticket: Ticket, engines: list[Engine], now: float) -> Cost | None:
         """Where a new request goes now, or None if it waits or has been dropped."""
         self._follow_ranks()
-        place, ahead = self._place_for(ticket, engines[0]) if self._line else None, dict[Engine, float]()
-        for other in self._booked:
-            if place and other.key < place.key:
-                _book(ahead, other, now)
-        best = self._quote(ticket, engines, self._bookings(place, ahead), False, now)
+        place = self._place_for(ticket, engines[0]) if self._line else None
+        bookings = self._desk.seen_from(place, self._desk.ahead_of(place, now)) if place else Bookings()
+        best = self._quote(ticket, engines, bookings, False, now)
         if not best.starts_in:
             if ticket.promise.value:
                 self._demand.learn_fate(best.chance)
@@ -66,7 +63,7 @@ class Turns:
             if not self._drop(self._line.gives_way_to(request.tenant, request.body_bytes, place.key[0])):
                 raise LineFull
         self._line.join(place)
-        self._put_off(place, best, engines, ahead, now)
+        self._put_off(place, best, engines, bookings, now)
         self._ready.add(best.engine)
         self._note_booking(place)
         late_at = ticket.promise.first_token_by - min([cost.work for cost in ticket.costs])
@@ -93,9 +90,9 @@ class Turns:
         dropped, self._dropped = self._dropped, {}
         yield from ((ticket, None) for ticket in dropped)
         ready = {engine for engine in self._engines if engine.ready}
-        gone, changed, self._ready = self._ready - ready, ready != self._ready, ready
+        gone, changed, self._ready = not self._ready <= ready, ready != self._ready, ready
         if gone:
-            for ticket in [place.ticket for place in self._line.ordered if place.wants in gone]:
+            for ticket in [place.ticket for place in self._line.ordered if place.wants not in ready]:
                 if not able(ticket, self._engines):
                     yield self._leave(ticket), None
         if self._line and (changed or self._changed or now >= self.wake_at):
@@ -119,7 +116,7 @@ class Turns:
         free = {engine for engine in self._ready if self._is_open(engine, now)}
         models, ordered, ahead = self._models_served(free), self._line.ordered, dict[Engine, float]()
         idle = {engine for engine in self._changed if not engine.load.generating}
-        position, quotes, offers, self._booked = 0, _MOST_QUOTES, _MOST_QUOTES * len(self._engines), []
+        position, quotes, offers, self._desk.front = 0, _MOST_QUOTES, _MOST_QUOTES * len(self._engines), []
         while position < len(ordered) and models and quotes and offers:
             place, position = ordered[position], position + 1
             if place.ticket.request.model not in models:
@@ -139,7 +136,7 @@ class Turns:
             offers -= not place.confined
             if place.look_at < self.wake_at:
                 self.wake_at = place.look_at
-            if _book(ahead, place, now):
+            if add_booking(ahead, place, now):
                 self._note_booking(place)
                 if place.wants in free:
                     free.remove(place.wants)
@@ -159,9 +156,10 @@ class Turns:
         ticket = place.ticket
         if not (engines := able(ticket, self._engines)):
             return None
-        best = self._quote(ticket, engines, self._bookings(place, ahead), place.stage <= Stage.OVERDUE, now)
+        bookings = self._desk.seen_from(place, ahead)
+        best = self._quote(ticket, engines, bookings, place.stage <= Stage.OVERDUE, now)
         if best.starts_in:
-            self._put_off(place, best, engines, ahead, now)
+            self._put_off(place, best, engines, bookings, now)
         elif place.stage is Stage.ON_TIME:
             self._demand.learn_fate(best.chance)
         return best
@@ -171,8 +169,8 @@ class Turns:
         return cold and self._deadlines.owes_turns(place) and self._line.bring_forward(place.group)
 
     def _note_booking(self, place: Place) -> None:
-        if len(self._booked) < _MOST_QUOTES * len(self._engines):
-            self._booked.append(place)
+        if len(self._desk.front) < _MOST_QUOTES * len(self._engines):
+            self._desk.front.append(place)
 
     def _is_open(self, engine: Engine, now: float) -> bool:
         """If it is not, the line looks again when it will be."""
@@ -195,12 +193,6 @@ class Turns:
             prompt.group(),
         )
 
-    def _bookings(self, place: Place | None, ahead: dict[Engine, float]) -> Bookings:
-        followers = self._followers.items()
-        return Bookings(
-            ahead, {engine: other.work for engine, other in followers if place and other.key > place.key}
-        )
-
     def _quote(
         self, ticket: Ticket, engines: list[Engine], bookings: Bookings, overdue: bool, now: float
     ) -> Cost:
@@ -208,22 +200,12 @@ class Turns:
         return cheapest(ticket.costs)
 
     def _put_off(
-        self, place: Place, best: Cost, engines: list[Engine], ahead: dict[Engine, float], now: float
+        self, place: Place, best: Cost, engines: list[Engine], bookings: Bookings, now: float
     ) -> None:
-        self._unbook(place)
+        self._desk.book(place, best, now)
         place.confined = place.ticket.only is not None or len(place.ticket.costs) < len(engines)
-        place.wants, place.work, place.second = best.engine, best.work, best.engine in ahead
+        place.second = best.engine in bookings.ahead
         place.look_at = math.nextafter(now + min(best.starts_in, _LOOK_AGAIN_SECONDS), math.inf)
-        # One that is about to turn late stands ahead of others that are not, and must not hold them up.
-        if best.chance or place.stage is not Stage.ON_TIME:
-            place.booked_until = now + best.queue + best.work
-        if best.chance:
-            self._followers[best.engine] = place
-
-    def _unbook(self, place: Place) -> None:
-        place.booked_until = -math.inf
-        if place.wants and self._followers.get(place.wants) is place:
-            del self._followers[place.wants]
 
     def _follow_ranks(self) -> None:
         if self._ranks_version != self._shares.version:
@@ -238,20 +220,12 @@ class Turns:
 
     def _leave(self, ticket: Ticket) -> Ticket:
         place = self._line.leave(ticket)
-        self._unbook(place)
+        self._desk.cancel(place)
         if place.wants:
             self.engine_changed(place.wants)
         if not self._line:
-            self.wake_at, self._booked = math.inf, []
+            self.wake_at, self._desk.front = math.inf, []
             self._changed.clear()
             self._ready.clear()
             self._deadlines.clear()
         return ticket
-
-
-def _book(ahead: dict[Engine, float], place: Place, now: float) -> bool:
-    if place.wants is None or place.booked_until <= now:
-        return False
-    if place.booked_until - now > ahead.get(place.wants, 0.0):
-        ahead[place.wants] = place.booked_until - now
-    return True

@@ -215,7 +215,7 @@ class Events(RuleBasedStateMachine):
             assert not self.scheduler.tree.root.children
             assert self.scheduler.waiting.held_bytes == 0
             policy = self.scheduler._policy
-            assert not (policy.line._holdings or policy.line._seconds or policy.turns._followers)
+            assert not (policy.line._holdings or policy.line._seconds or policy.turns._desk._latest)
             assert self.scheduler.settled
             assert (
                 self.scheduler.last_costs.keys()

@@ -36,7 +36,7 @@ def test_each_pods_speed_is_learned(unstreamed):
     quick, slow = run("rag", setup).router.scheduler.engines
     prefill, step = setup.profile.idle_prefill_seconds(6000), setup.profile.batch_seconds(2, 12_000, 2)
     for engine, slowness in ((quick, 1), (slow, 4)):
-        speed = engine.load.slowness
+        speed = engine.load.timing.own
         assert speed.prefill_seconds(0, 6000) == pytest.approx(slowness * prefill, rel=0.3)
         assert speed.step_seconds(2, 12_000) == pytest.approx(slowness * step, rel=0.3)
     assert quick.requests > 3 * slow.requests
