@@ -10,8 +10,9 @@ from router.cli.launch import Samples, read_metrics
 from router.config import Config
 from router.service import Service
 from scorer.settings import Settings
+from sim.engine import Profile
 from sim.pod import Pod, PodConfig
-from tests.harness import Rig, http_request, rig, until, words
+from tests.harness import Faulty, Rig, http_request, rig, until, words
 
 PATH = "/v1/completions"
 FROZEN = PodConfig(time_scale=10_000)
@@ -101,3 +102,28 @@ async def test_a_drain_serves_those_that_wait_or_tells_them_to_retry(seconds, st
             thaw(pod)
             assert (await waiting).status == status
             await asyncio.gather(draining, *running)
+
+
+async def test_a_pod_with_few_seats_gets_each_request_once_and_the_rest_wait_in_the_router():
+    pod = Faulty(config=PodConfig(time_scale=5, profile=Profile(max_running=4)))
+    seen = []
+
+    async def counting(request, handler):
+        seen.append(request)
+        return await handler(request)
+
+    def send(count):
+        bodies = [
+            {"prompt": words(20, len(sending) + n), "stream": True, "max_tokens": 500} for n in range(count)
+        ]
+        sending.extend(asyncio.create_task(router.post(PATH, **body)) for body in bodies)
+
+    pod.fault, sending, engine = counting, [], pod.engines[0]
+    async with rig([pod]) as router:
+        send(6)
+        await router.shows("pod_seats", 4)
+        send(15)
+        await router.shows("waiting_requests", 15)
+        engine.time_scale = 0
+        assert {reply.status for reply in await asyncio.gather(*sending)} == {200}
+        assert len(seen) == 21
