@@ -37,7 +37,9 @@ _DOUBT_AFTER_CHANGE: Final = 0.02
 _NOISE: Final = 0.15
 _JITTER_SECONDS: Final = 0.02
 _MOST_DEVIATIONS: Final = 3.0
-_FASTEST, _SLOWEST = 1e-3, 1e3
+# On a pod that answers at once, timings are noise. The floor keeps a cached prompt worth more than that.
+_FASTEST: Final = Work(0.1, 1e-3, 1e-3, 1e-3, 0.1, 0.1)
+_SLOWEST: Final = 1e3
 _CONVINCING_SAMPLES: Final = 8
 _ALIKE: Final = 1.2
 _ALIKE_NOW: Final = 1.1  # For a step with its present batch, on which objectives hang.
@@ -64,8 +66,8 @@ class Speed:
 
     def assume(self, rates: Sequence[float]) -> None:
         self.rates = Work(*(
-            min(max(rate, _FASTEST * usual), _SLOWEST * usual)
-            for rate, usual in zip(rates, REFERENCE, strict=True)
+            min(max(rate, least * usual), _SLOWEST * usual)
+            for rate, usual, least in zip(rates, REFERENCE, _FASTEST, strict=True)
         ))  # fmt: skip
         # How many times as long as the reference it takes.
         self.prefill: float = sum(map(mul, _TYPICAL_PROMPT, self.rates)) / _REFERENCE_PROMPT
