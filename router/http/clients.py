@@ -112,8 +112,13 @@ class Client(asyncio.Protocol):
         self._let_go()
 
     def close_if_idle(self) -> None:
-        if not self._reader.requests:
-            self._transport.close() if self._transport else self.task.cancel()
+        if self._reader.requests:
+            return
+        if self._transport:
+            self._transport.close()
+        else:
+            # A task that is cancelled before its first step never runs its clean-up.
+            asyncio.get_running_loop().call_soon(self.task.cancel)
 
     async def catch_up(self) -> None:
         while self.behind:
